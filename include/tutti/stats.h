@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace tutti {
+
+/// What one device of the pool has done.
+struct DeviceStats {
+  std::string name;
+  double flops = 0;
+  double busy_seconds = 0;
+  int64_t peak_bytes = 0;
+  int64_t bytes_sent = 0;
+};
+
+/// Counts of what has run since the start, or since `reset_stats`.
+struct Stats {
+  int64_t graphs_run = 0;
+  int64_t plans_built = 0;
+  /// The plans that needed a search for their split. The others re-cut a known strategy for new shapes.
+  int64_t strategies_searched = 0;
+  double plan_seconds = 0;
+  /// Of the last training step; before the first one, of the last graph; empty before any has run.
+  std::string strategy;
+  /// The ops that ran whole for lack of a rule, and how often.
+  std::map<std::string, int64_t> unsplit_ops;
+  std::vector<DeviceStats> devices;
+};
+
+}  // namespace tutti
