@@ -1,0 +1,72 @@
+# The developer's entry points. `make help` lists them.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc 2>/dev/null || echo 2)
+TARGETS ?= all
+
+BIN := .venv/bin
+ENVIRONMENT := .venv/.installed
+LINKED := .venv/.linked
+# Ninja corrupts its logs when two copies share a folder.
+LOCK = $(if $(shell command -v flock),flock $(1))
+
+CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DTUTTI_TESTS=ON
+OPTIONS_build := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_EXAMPLES=ON
+OPTIONS_build/sanitize := -DTUTTI_ENGINE=OFF -DTUTTI_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
+
+# $(call compile,FOLDER,TARGETS). WERROR=ON or OFF is remembered by the folder, because a change rebuilds everything.
+define compile
+$(if $(WERROR),@$(call LOCK,$(1)) $(BIN)/cmake -S . -B $(1) -DTUTTI_WERROR=$(WERROR) --log-level=WARNING)
+@$(call LOCK,$(1)) $(BIN)/ninja -C $(1) -j $(JOBS) $(2)
+endef
+
+.PHONY: setup build test test-cpp test-python test-sanitize demo bench clean help
+.NOTPARALLEL:
+
+setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
+	$(call compile,build,tutti_python)
+
+build: build/build.ninja $(LINKED) ## also build the C++ tests and examples, or only TARGETS="plain_tests ..."
+	$(call compile,build,$(TARGETS))
+
+test: test-cpp test-python ## run the C++ and the Python tests
+
+test-cpp: build
+	$(BIN)/ctest --test-dir build --output-on-failure --no-tests=error
+
+test-python: build
+	$(BIN)/python -m pytest $(ARGS)
+
+test-sanitize: build/sanitize/build.ninja ## run the LibTorch-free tests under ASan and UBSan
+	$(call compile,build/sanitize,plain_tests)
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+
+demo: setup ## train the example autoencoder on tutti
+	$(BIN)/python examples/autoencoder.py tutti --output build/autoencoder.png $(ARGS)
+
+bench: setup ## time tutti beside stock PyTorch and DDP; ARGS=--help lists the options
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+clean: ## remove what was built, and keep .venv
+	rm -rf build
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+	  { echo "tutti needs Python 3.10 or later. Name one with: make PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+$(ENVIRONMENT): requirements-dev.txt | $(BIN)/pip
+	$(call LOCK,.venv) $(BIN)/python -m pip install --disable-pip-version-check -r requirements-dev.txt
+	@touch $@
+
+$(LINKED): tools/link_checkout.py $(ENVIRONMENT)
+	$(BIN)/python tools/link_checkout.py build
+	@touch $@
+
+# After this, Ninja runs CMake again by itself whenever that is needed.
+build/build.ninja build/sanitize/build.ninja: | $(ENVIRONMENT)
+	@mkdir -p $(@D)
+	$(call LOCK,$(@D)) $(CONFIGURE) -B $(@D) $(OPTIONS_$(@D))

@@ -1,0 +1,38 @@
+# Three GoogleTest programs, each linked with no more than it tests.
+
+find_package(GTest CONFIG QUIET)
+if(NOT TARGET GTest::gmock_main)
+  include(FetchContent)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  set(INSTALL_GTEST OFF)
+  FetchContent_MakeAvailable(googletest)
+  foreach(target gtest gtest_main gmock gmock_main)
+    target_compile_options(${target} PRIVATE -w)
+  endforeach()
+endif()
+
+# A test program made of the given FOLDERS of tests/cpp, linked with OBJECTS after them, and with LIBRARIES.
+function(tutti_add_tests name)
+  cmake_parse_arguments(arg "" "" "FOLDERS;OBJECTS;LIBRARIES" ${ARGN})
+  tutti_glob(sources tests/cpp ${arg_FOLDERS})
+  if(NOT sources)
+    add_custom_target(${name})
+    return()
+  endif()
+  # CMake links given objects before those it compiles, which would let AVX copies of inline functions come first.
+  tutti_add_objects(${name}_objects ${sources})
+  target_include_directories(${name}_objects PRIVATE tests/cpp)
+  target_compile_options(${name}_objects PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_link_libraries(${name}_objects PUBLIC ${arg_LIBRARIES} GTest::gmock_main)
+
+  add_executable(${name} $<TARGET_OBJECTS:${name}_objects> ${arg_OBJECTS})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
+
+tutti_add_tests(plain_tests FOLDERS ${plain_folders} LIBRARIES tutti_plain)
+if(TUTTI_ENGINE)
+  tutti_add_tests(engine_tests FOLDERS ${engine_folders} OBJECTS ${tutti_objects} LIBRARIES tutti_internals)
+  tutti_add_tests(api_tests FOLDERS api LIBRARIES tutti::tutti)
+endif()
