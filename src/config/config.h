@@ -20,6 +20,9 @@ struct DeviceSpec {
   bool operator==(const DeviceSpec&) const = default;
 };
 
+/// The most devices that a pool may have.
+inline constexpr int kMaxDevices = 64;
+
 struct Config {
   /// One entry for each device of the pool. Empty leaves the choice to the pool.
   std::vector<DeviceSpec> devices;

@@ -25,6 +25,9 @@ class Arena {
   int64_t peak_bytes() const;
   void reset_peak();
 
+  /// The address space that it holds now, used or not.
+  int64_t mapped_bytes() const;
+
  private:
   struct State;
   std::shared_ptr<State> state_;

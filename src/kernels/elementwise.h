@@ -10,6 +10,9 @@ namespace tutti::kernels {
 
 enum class Isa : uint8_t { kBaseline, kAvx2, kAvx512 };
 
+/// The widest instruction set that this processor has. It has the narrower ones too.
+Isa processor_isa();
+
 /// The widest instruction set that this processor has and `ATEN_CPU_CAPABILITY` allows.
 Isa best_isa();
 
@@ -31,7 +34,8 @@ struct Loop {
   std::span<const Array> outputs;
 };
 
-/// Uses the calling thread's intra-op threads. The bits of a result depend on neither their number nor the strides.
+/// Uses the calling thread's intra-op threads. The bits of a result depend on neither their number nor the strides,
+/// except that, as in ATen, a power whose exponent is one scalar may be computed by products and square roots.
 void run_elementwise(const Formula& formula, const Loop& loop, Isa isa = best_isa());
 
 }  // namespace tutti::kernels

@@ -1,0 +1,80 @@
+#include "devices/cores.h"
+
+#include <ATen/Parallel.h>
+#include <omp.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <set>
+#include <thread>
+
+#include "devices/core_policy.h"
+#include "devices/cpu_limits.h"
+
+// Weak, because PyTorch may be built on another BLAS, and ships no header for MKL.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" [[gnu::weak, gnu::visibility("default")]] int MKL_Set_Num_Threads_Local(int threads);
+
+namespace tutti {
+namespace {
+
+/// One `cpu_set_t` holds 1,024 CPUs, and Linux allows 8,192.
+using CpuMask = std::array<cpu_set_t, 8>;
+
+/// Under `OMP_PROC_BIND`, OpenMP narrows the main thread's mask to one place. Its places still cover the original.
+std::vector<int> cpus_of_openmp_places() {
+  std::set<int> cpus;
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    cpus.insert(ids.begin(), ids.end());
+  }
+  return {cpus.begin(), cpus.end()};
+}
+
+std::vector<int> allowed_cpus() {
+  std::vector<int> cpus;
+  if (omp_get_proc_bind() != omp_proc_bind_false) cpus = cpus_of_openmp_places();
+  if (!cpus.empty()) return cpus;
+
+  CpuMask mask{};
+  if (sched_getaffinity(getpid(), sizeof(mask), mask.data()) != 0) {
+    cpus.resize(std::max(1U, std::thread::hardware_concurrency()));
+    std::iota(cpus.begin(), cpus.end(), 0);
+    return cpus;
+  }
+  for (int cpu = 0; cpu < CPU_SETSIZE * std::ssize(mask); ++cpu) {
+    if (CPU_ISSET_S(cpu, sizeof(mask), mask.data())) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+/// Pins each member of the calling thread's team: OpenMP may place them itself, whatever mask they inherit.
+void pin_team(const std::vector<int>& cpus) {
+  CpuMask mask{};
+  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
+#pragma omp parallel
+  sched_setaffinity(0, sizeof(mask), mask.data());  // a sandbox may refuse, which costs only speed
+}
+
+}  // namespace
+
+std::vector<CoreGroup> core_groups(int devices) { return divide_cores(read_cpu_limits("/", allowed_cpus()), devices); }
+
+void adopt_cores(const CoreGroup& group) {
+  // ATen gives a thread the process-wide count at its first parallel op, which would undo ours, so get that over with.
+  // It remembers doing so in an inline function, of which LibTorch and this library each have a copy.
+  at::get_num_threads();
+  at::internal::lazy_init_num_threads();
+
+  omp_set_num_threads(group.threads);
+  // MKL prefers MKL_NUM_THREADS and torch.set_num_threads to OpenMP's count.
+  if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(group.threads);
+  // Without cores of its own, it must still not inherit the single place of a main thread that OpenMP has bound.
+  pin_team(group.cpus.empty() ? allowed_cpus() : group.cpus);
+}
+
+}  // namespace tutti

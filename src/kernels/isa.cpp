@@ -1,0 +1,51 @@
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
+#include "kernels/elementwise.h"
+#include "kernels/tile_ops.h"
+
+namespace tutti::kernels {
+namespace {
+
+/// Asks for the same features as ATen, whose flags the vector code is compiled with.
+Isa detect_isa() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::kBaseline;
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  return has_avx512 ? Isa::kAvx512 : Isa::kAvx2;
+#else
+  return Isa::kBaseline;
+#endif
+}
+
+Isa allowed_isa() {
+  const char* const variable = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string_view name = variable == nullptr ? "" : variable;
+  if (name == "default") return Isa::kBaseline;
+  return name == "avx2" ? Isa::kAvx2 : Isa::kAvx512;
+}
+
+}  // namespace
+
+Isa processor_isa() {
+  static const Isa isa = detect_isa();
+  return isa;
+}
+
+Isa best_isa() {
+  static const Isa isa = std::min(processor_isa(), allowed_isa());
+  return isa;
+}
+
+const TileOps& tile_ops([[maybe_unused]] Isa isa, bool is_double) {
+#ifdef __x86_64__
+  isa = std::min(isa, processor_isa());
+  if (isa == Isa::kAvx512) return is_double ? AVX512::kDoubleOps : AVX512::kFloatOps;
+  if (isa == Isa::kAvx2) return is_double ? AVX2::kDoubleOps : AVX2::kFloatOps;
+#endif
+  return is_double ? DEFAULT::kDoubleOps : DEFAULT::kFloatOps;
+}
+
+}  // namespace tutti::kernels
