@@ -7,6 +7,7 @@ TARGETS ?= all
 BIN := .venv/bin
 ENVIRONMENT := .venv/.installed
 LINKED := .venv/.linked
+CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 # Ninja corrupts its logs when two copies share a folder.
 LOCK = $(if $(shell command -v flock),flock $(1))
 
@@ -20,7 +21,7 @@ $(if $(WERROR),@$(call LOCK,$(1)) $(BIN)/cmake -S . -B $(1) -DTUTTI_WERROR=$(WER
 @$(call LOCK,$(1)) $(BIN)/ninja -C $(1) -j $(JOBS) $(2)
 endef
 
-.PHONY: setup build test test-cpp test-python test-sanitize demo bench clean help
+.PHONY: setup build test test-cpp test-python test-sanitize lint format demo bench clean help
 .NOTPARALLEL:
 
 setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
@@ -40,6 +41,20 @@ test-python: build
 test-sanitize: build/sanitize/build.ninja ## run the LibTorch-free tests under ASan and UBSan
 	$(call compile,build/sanitize,plain_tests)
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+
+lint: build/build.ninja ## check formatting, types, the direction of includes, and clang-tidy's rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python tools/check_includes.py
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(call compile,build,build.ninja)
+	$(BIN)/python tools/tidy.py --jobs $(JOBS) $(ARGS)
+
+format: $(ENVIRONMENT) ## format all C++ and Python
+	$(BIN)/ruff check --select I --fix --quiet .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
 
 demo: setup ## train the example autoencoder on tutti
 	$(BIN)/python examples/autoencoder.py tutti --output build/autoencoder.png $(ARGS)

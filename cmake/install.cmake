@@ -8,7 +8,10 @@ if(binding_sources)
 endif()
 # PyTorch is normally the folder next door. The paths that were linked against follow, for when it is not.
 set_target_properties(${installed_libraries} PROPERTIES
-  INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib;${TORCH_ROOT}/lib" INSTALL_RPATH_USE_LINK_PATH ON)
+  INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib;${TORCH_ROOT}/lib"
+  INSTALL_RPATH_USE_LINK_PATH ON
+  # Otherwise CMake pads the build's RPATH with empty entries, each of which means the working directory.
+  BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS ${installed_libraries} LIBRARY DESTINATION .)
 install(FILES ${package_dir}/_build_info.py DESTINATION .)
