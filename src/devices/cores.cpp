@@ -1,7 +1,6 @@
 #include "devices/cores.h"
 
 #include <ATen/Parallel.h>
-#include <omp.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -13,6 +12,19 @@
 
 #include "devices/core_policy.h"
 #include "devices/cpu_limits.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+// Clang builds without -fopenmp against a PyTorch that uses GCC's runtime, and then may have no header for it.
+extern "C" {
+void omp_set_num_threads(int threads);
+int omp_get_proc_bind();
+int omp_get_num_places();
+int omp_get_place_num_procs(int place);
+void omp_get_place_proc_ids(int place, int* ids);
+}
+#endif
 
 // Weak, because PyTorch may be built on another BLAS, and ships no header for MKL.
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -37,7 +49,7 @@ std::vector<int> cpus_of_openmp_places() {
 
 std::vector<int> allowed_cpus() {
   std::vector<int> cpus;
-  if (omp_get_proc_bind() != omp_proc_bind_false) cpus = cpus_of_openmp_places();
+  if (omp_get_proc_bind() != 0) cpus = cpus_of_openmp_places();
   if (!cpus.empty()) return cpus;
 
   CpuMask mask{};
@@ -56,8 +68,9 @@ std::vector<int> allowed_cpus() {
 void pin_team(const std::vector<int>& cpus) {
   CpuMask mask{};
   for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
-#pragma omp parallel
-  sched_setaffinity(0, sizeof(mask), mask.data());  // a sandbox may refuse, which costs only speed
+  // A sandbox may refuse, which costs only speed.
+  at::parallel_for(0, at::get_num_threads(), 1,
+                   [&](int64_t, int64_t) { sched_setaffinity(0, sizeof(mask), mask.data()); });
 }
 
 }  // namespace
