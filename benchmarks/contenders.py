@@ -77,7 +77,7 @@ class Ddp(Stock):
     def adapt(self, job: Job) -> None:
         # A step calls the parts one by one, so each is wrapped, and reduces while the next runs backward.
         for name, part in list(job.models.items()):
-            job.models[name] = DistributedDataParallel(part, broadcast_buffers=False, gradient_as_bucket_view=True)
+            job.models[name] = DistributedDataParallel(part, forward_sync_buffers=False, gradient_as_bucket_view=True)
 
     def share(self, batch: Batch) -> Batch:
         return tuple(tensor.tensor_split(self.processes)[self.rank] for tensor in batch)

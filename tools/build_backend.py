@@ -38,13 +38,13 @@ def borrow(requirements: list[str], scratch: str) -> None:
     importlib.invalidate_caches()
 
 
-def forward(hook: str) -> Callable[..., Any]:
+def forward(hook: str, needs_cmake: bool = False) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with tempfile.TemporaryDirectory() as scratch:
             if not has_backend():
                 borrow(["scikit-build-core>={}.{}".format(*OLDEST_BACKEND)], scratch)
             backend = importlib.import_module("scikit_build_core.build")
-            if hook == "build_wheel":
+            if needs_cmake:
                 # These are CMake and Ninja, each only where the machine has none that will do.
                 borrow(backend.get_requires_for_build_wheel(), scratch)
             return getattr(backend, hook)(*args, **kwargs)
@@ -53,6 +53,6 @@ def forward(hook: str) -> Callable[..., Any]:
 
 
 build_sdist = forward("build_sdist")
-build_wheel = forward("build_wheel")
+build_wheel = forward("build_wheel", needs_cmake=True)
 get_requires_for_build_wheel = forward("get_requires_for_build_wheel")
-prepare_metadata_for_build_wheel = forward("prepare_metadata_for_build_wheel")
+prepare_metadata_for_build_wheel = forward("prepare_metadata_for_build_wheel", needs_cmake=True)
