@@ -14,6 +14,8 @@ namespace tutti {
 namespace {
 
 constinit thread_local Arena* current_arena = nullptr;
+/// Written once, before ours is installed.
+constinit c10::Allocator* previous_allocator = nullptr;
 
 std::string describe(size_t bytes) {
   std::array<char, 64> text{};
@@ -26,7 +28,7 @@ class HostAllocator final : public c10::Allocator {
   /// Never destroyed or uninstalled: storages point to their allocator until the process ends.
   static void install() {
     [[maybe_unused]] static const HostAllocator* const instance = [] {
-      previous_ = c10::GetCPUAllocator();
+      previous_allocator = c10::GetCPUAllocator();
       auto* const allocator = new HostAllocator;
       // c10 ignores a priority below that of the present allocator, and doesn't tell what that is.
       for (int priority = 0; priority <= UINT8_MAX && c10::GetCPUAllocator() != allocator; ++priority) {
@@ -37,7 +39,7 @@ class HostAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (current_arena == nullptr || bytes == 0) return previous_->allocate(bytes);
+    if (current_arena == nullptr || bytes == 0) return previous_allocator->allocate(bytes);
     try {
       void* const block = current_arena->allocate(bytes);
       return {block, block, &release, c10::Device(c10::DeviceType::CPU)};
@@ -51,17 +53,17 @@ class HostAllocator final : public c10::Allocator {
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
 
   bool is_simple_data_ptr(const c10::DataPtr& data) const override {
-    return data.get_deleter() == &release || previous_->is_simple_data_ptr(data);
+    return data.get_deleter() == &release || previous_allocator->is_simple_data_ptr(data);
   }
 
-  void copy_data(void* to, const void* from, size_t bytes) const override { previous_->copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    previous_allocator->copy_data(to, from, bytes);
+  }
 
  private:
   static void release(void* block) {
-    if (!Arena::release(block)) previous_->raw_deallocate(block);
+    if (!Arena::release(block)) previous_allocator->raw_deallocate(block);
   }
-
-  static inline c10::Allocator* previous_ = nullptr;
 };
 
 }  // namespace
