@@ -1,0 +1,78 @@
+// A group of cores as a device. CPU devices share an address space, so a transfer between them is a pointer.
+#include <c10/util/SmallVector.h>
+
+#include <utility>
+
+#include "devices/arena.h"
+#include "devices/cores.h"
+#include "devices/device.h"
+#include "kernels/elementwise.h"
+
+namespace tutti {
+namespace {
+
+class CpuDevice final : public Device {
+ public:
+  CpuDevice(size_t index, CoreGroup cores) : index_(index), cores_(std::move(cores)) {}
+
+  std::string name() const override { return "cpu:" + std::to_string(index_); }
+
+  void serve(c10::function_ref<void()> work) override {
+    adopt_cores(cores_);
+    visit(work);
+  }
+
+  void visit(c10::function_ref<void()> work) override {
+    const ArenaScope scope(arena_);
+    work();
+  }
+
+  at::Tensor receive(const at::Tensor& tensor) override { return tensor; }
+
+  void run_formula(const Formula& formula, std::span<const FormulaInput> inputs,
+                   std::span<const at::Tensor> outputs) override {
+    const at::IntArrayRef shape = outputs.front().sizes();
+    const bool is_double = outputs.front().scalar_type() == at::kDouble;
+    c10::SmallVector<int64_t, 128> strides(inputs.size() * shape.size(), 0);
+    c10::SmallVector<double, 32> doubles(inputs.size());
+    c10::SmallVector<float, 32> floats(inputs.size());
+    c10::SmallVector<kernels::Array, 32> arrays;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      int64_t* own = strides.data() + i * shape.size();
+      if (const at::Tensor* tensor = inputs[i].tensor) {
+        for (int64_t dim = 0; dim < tensor->dim(); ++dim) {
+          if (tensor->size(dim) != 1) own[shape.size() - tensor->dim() + dim] = tensor->stride(dim);
+        }
+        arrays.push_back({tensor->data_ptr(), own});
+      } else {
+        doubles[i] = inputs[i].number;
+        floats[i] = static_cast<float>(inputs[i].number);
+        arrays.push_back({is_double ? static_cast<void*>(&doubles[i]) : &floats[i], own});
+      }
+    }
+    for (const at::Tensor& output : outputs) arrays.push_back({output.data_ptr(), output.strides().data()});
+    const std::span<const kernels::Array> all(arrays.data(), arrays.size());
+    kernels::run_elementwise(
+        formula, {is_double, {shape.data(), shape.size()}, all.first(inputs.size()), all.subspan(inputs.size())});
+  }
+
+  int64_t peak_bytes() const override { return arena_.peak_bytes(); }
+  void reset_peak() override { arena_.reset_peak(); }
+
+ private:
+  size_t index_;
+  CoreGroup cores_;
+  Arena arena_;
+};
+
+}  // namespace
+
+std::vector<std::shared_ptr<Device>> open_devices(const std::vector<DeviceSpec>& specs) {
+  std::vector<std::shared_ptr<Device>> devices;
+  for (CoreGroup& cores : core_groups(static_cast<int>(specs.size()))) {
+    devices.push_back(std::make_shared<CpuDevice>(devices.size(), std::move(cores)));
+  }
+  return devices;
+}
+
+}  // namespace tutti

@@ -1,0 +1,119 @@
+// A step as data: pure nodes over typed values. The same form holds a recorded step and, after planning, the
+// program of its pieces.
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "graph/formula.h"
+#include "graph/type.h"
+
+namespace tutti {
+
+/// An index into `Graph::values`.
+using ValueId = int32_t;
+/// A result that an op leaves undefined.
+constexpr ValueId kNoValue = -1;
+
+/// A scalar that a launch supplies, so that plans don't depend on it.
+using Number = std::variant<bool, int64_t, uint64_t, double, std::complex<double>>;
+
+/// A tensor argument: an index into `Node::inputs`, or -1 for a `None` in a list.
+struct Operand {
+  int index = 0;
+  bool operator==(const Operand&) const = default;
+};
+using Operands = std::vector<Operand>;
+
+/// An argument that is one of the launch's numbers, and the form in which the op takes it.
+struct Slot {
+  enum class Form : uint8_t { kScalar, kWrappedNumber, kHostTensor, kGenerator };
+  int index = 0;
+  Form form = Form::kScalar;
+  /// Of the zero-dimensional tensor, in the two forms that are one.
+  DType dtype = DType::kDouble;
+  bool operator==(const Slot&) const = default;
+};
+
+/// The body of a fused node: a formula, and where each of its inputs comes from.
+struct Fusion {
+  using Source = std::variant<Operand, Slot, double>;
+  Formula formula;
+  std::vector<Source> sources;
+  bool operator==(const Fusion&) const = default;
+};
+
+using ArgValue = std::variant<std::monostate, bool, int64_t, double, std::string, Ints, std::vector<double>,
+                              std::vector<bool>, Operand, Operands, Slot, Fusion>;
+
+/// Named as in the op's schema. An argument that is left out takes its default.
+struct Arg {
+  std::string name;
+  ArgValue value;
+  bool operator==(const Arg&) const = default;
+};
+
+struct Node {
+  /// The dispatcher's name, such as `aten::add.Tensor` or `tutti::slice`.
+  std::string op;
+  std::vector<Arg> args{};
+  std::vector<ValueId> inputs{};
+  /// For an op whose schema writes to arguments: their new values first, and then its fresh results.
+  std::vector<ValueId> outputs{};
+  /// Where it runs, once planned.
+  int device = 0;
+
+  /// Null if the argument is left out or `None`.
+  const ArgValue* find(std::string_view name) const;
+  void set(std::string_view name, ArgValue value);
+};
+
+/// Every value is an input or the output of one node, and nodes come after those whose outputs they read.
+struct Graph {
+  std::vector<Type> values;
+  std::vector<Node> nodes;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+
+  ValueId add_value(Type type);
+  std::vector<Type> types_of(const std::vector<ValueId>& ids) const;
+};
+
+/// For each value, the index of the node that makes it; -1 for the others.
+std::vector<int> producers(const Graph& graph);
+
+/// For each value, the nodes that read it, in order, once for each use.
+std::vector<std::vector<int>> consumers(const Graph& graph);
+
+/// Removes the nodes that no output depends on.
+void drop_dead_nodes(Graph& graph);
+
+/// Throws `std::logic_error`, naming the node, unless the graph is well formed.
+void verify(const Graph& graph);
+
+/// One line for each node.
+std::string to_text(const Graph& graph);
+
+/// tutti's own nodes that the planner or the recorder write. `runtime/ops` defines what they do.
+namespace ops {
+constexpr const char* kPermute = "aten::permute";
+constexpr const char* kReshape = "aten::reshape";
+constexpr const char* kExpand = "aten::expand";
+constexpr const char* kSlice = "tutti::slice";
+constexpr const char* kScatter = "tutti::scatter";
+constexpr const char* kGatherStrided = "tutti::gather_strided";
+constexpr const char* kScatterStrided = "tutti::scatter_strided";
+constexpr const char* kBitcast = "tutti::bitcast";
+constexpr const char* kConvert = "tutti::convert";
+constexpr const char* kFull = "tutti::full";
+constexpr const char* kTake = "tutti::take";
+constexpr const char* kJoin = "tutti::join";
+constexpr const char* kTransfer = "tutti::transfer";
+constexpr const char* kFused = "tutti::fused";
+}  // namespace ops
+
+}  // namespace tutti

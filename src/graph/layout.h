@@ -1,0 +1,69 @@
+// How a value is spread over the devices of a pool.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace tutti {
+
+/// One factor of a dimension whose size is `outer * size * inner`. A piece is a range on that factor, so it need not
+/// be contiguous: in rows that are sequence x batch, the batch is `{0, sequence, batch, 1}`.
+struct Cut {
+  int dim = 0;
+  int64_t outer = 1;
+  int64_t size = 1;
+  int64_t inner = 1;
+  auto operator<=>(const Cut&) const = default;
+};
+
+/// One device's range on a factor.
+struct Share {
+  int device = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+  auto operator<=>(const Share&) const = default;
+};
+
+/// Divides `size` as evenly as it goes. Fewer devices are used if there are more than `size`.
+std::vector<Share> even_shares(int64_t size, int devices);
+
+/// How the results of an op's pieces make its result, when that lacks the factor that was split.
+enum class Reduce : uint8_t {
+  kSum,
+  kMax,
+  kMin,
+  /// The first dimension holds a count, a mean and the sum of squared deviations from it.
+  kMoments,
+  /// Every piece has the whole result.
+  kSame,
+};
+
+/// One tensor for each share: the whole value, its pieces along `cut`, or partial results to be reduced in order.
+struct Layout {
+  enum class Kind : uint8_t { kWhole, kPieces, kPartial };
+  Kind kind = Kind::kWhole;
+  Cut cut{};
+  Reduce reduce = Reduce::kSum;
+  std::vector<Share> shares{Share{}};
+
+  static Layout whole(int device) { return {.shares = {{.device = device}}}; }
+  static Layout pieces(const Cut& cut, std::vector<Share> shares);
+  static Layout partial(Reduce reduce, std::vector<Share> shares);
+
+  /// The type of the tensor that share `index` has of a value of type `whole`.
+  Type part_type(const Type& whole, size_t index) const;
+  bool operator==(const Layout&) const = default;
+};
+
+/// The type of `share`'s piece of a value.
+Type piece_type(Type whole, const Cut& cut, const Share& share);
+
+/// For each value of a program, which of `layouts` it is a part of, or -1. `parts` lists them one layout after another.
+std::vector<int> owners_of(const Graph& program, const std::vector<ValueId>& parts, const std::vector<Layout>& layouts);
+
+/// The op that reduces two partial results, given as `self` and `other`.
+const char* reducer_of(Reduce reduce);
+
+}  // namespace tutti

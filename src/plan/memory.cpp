@@ -1,0 +1,178 @@
+#include "plan/memory.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "rules/table.h"
+
+namespace tutti {
+namespace {
+
+/// All of the memory of the value `root`, or the part that the node `take` picks.
+struct Extent {
+  ValueId root = kNoValue;
+  const Node* take = nullptr;
+};
+
+bool overlap(const Extent& a, const Extent& b) {
+  if (a.root != b.root) return false;
+  if (a.take == nullptr || b.take == nullptr) return true;
+  const auto bound = [](const Node* take, const char* name) { return std::get<int64_t>(*take->find(name)); };
+  return a.take->inputs != b.take->inputs || *a.take->find("cut") != *b.take->find("cut") ||
+         (bound(a.take, "begin") < bound(b.take, "end") && bound(b.take, "begin") < bound(a.take, "end"));
+}
+
+/// The memory that a value may lie in.
+struct Footprint {
+  std::vector<Extent> extents;
+  /// It has one extent, and each element of that once.
+  bool exact = true;
+};
+
+std::vector<Footprint> footprints_of(const Graph& program) {
+  std::vector<Footprint> footprints(program.values.size());
+  for (ValueId value = 0; value < std::ssize(footprints); ++value) footprints[value].extents = {{value}};
+  for (const Node& node : program.nodes) {
+    const bool same_elements = node.op == ops::kPermute || node.op == ops::kReshape || node.op == ops::kTransfer;
+    if (same_elements || node.op == ops::kTake) {
+      Footprint& own = footprints[node.outputs.front()] = footprints[node.inputs.front()];
+      if (!same_elements && own.exact && own.extents.front().take == nullptr) own.extents.front().take = &node;
+    } else if (node.op == ops::kSlice || node.op == ops::kExpand || node.op == ops::kJoin) {
+      Footprint& own = footprints[node.outputs.front()] = {.extents = {}, .exact = false};
+      for (const ValueId input : node.inputs) {
+        own.extents.insert(own.extents.end(), footprints[input].extents.begin(), footprints[input].extents.end());
+      }
+    }
+  }
+  return footprints;
+}
+
+class ReusePlanner {
+ public:
+  ReusePlanner(const Problem& problem, Plan& plan)
+      : problem_(problem),
+        plan_(plan),
+        program_(plan.program),
+        footprints_(footprints_of(program_)),
+        input_of_(owners_of(program_, program_.inputs, plan.input_layouts)),
+        output_of_(owners_of(program_, program_.outputs, plan.output_layouts)),
+        readers_(program_.values.size()),
+        last_fallible_(problem.devices, -1),
+        after_(program_.nodes.size()) {
+    const auto note = [&](int node, ValueId value) {
+      for (const Extent& extent : footprints_[value].extents) readers_[extent.root].push_back({node, value, extent});
+    };
+    for (int n = 0; n < std::ssize(program_.nodes); ++n) {
+      const Node& node = program_.nodes[n];
+      for (const ValueId input : node.inputs) note(n, input);
+      const Rule* rule = find_rule(node.op);
+      if (plan.steps[n].unsplit || (rule != nullptr && rule->fallible)) last_fallible_[node.device] = n;
+    }
+    for (const ValueId output : program_.outputs) note(static_cast<int>(program_.nodes.size()), output);
+  }
+
+  std::vector<std::vector<int>> run() && {
+    for (int n = 0; n < std::ssize(program_.nodes); ++n) {
+      const Node& node = program_.nodes[n];
+      if (node.op != ops::kFused && node.op != ops::kScatter) continue;
+      plan_.steps[n].reuses.resize(node.outputs.size());
+      // A parameter's new value goes first, and where its old one was, which keeps its shards side by side.
+      for (size_t i = 0; i < node.outputs.size(); ++i) find_memory(n, i, true);
+      for (size_t i = 0; i < node.outputs.size(); ++i) find_memory(n, i, false);
+    }
+    return std::move(after_);
+  }
+
+ private:
+  struct Reader {
+    int node;
+    ValueId value;
+    Extent extent;
+  };
+
+  void find_memory(int n, size_t index, bool only_its_own) {
+    const Node& node = program_.nodes[n];
+    std::vector<Step::Reuse>& reuses = plan_.steps[n].reuses;
+    const ValueId output = node.outputs[index];
+    const int replaced = output_of_[output] < 0 ? -1 : problem_.replaces[output_of_[output]];
+    const int candidates = node.op == ops::kScatter ? 1 : static_cast<int>(node.inputs.size());
+    for (int operand = 0; operand < candidates && reuses[index].operand < 0; ++operand) {
+      const ValueId value = node.inputs[operand];
+      const Footprint& footprint = footprints_[value];
+      if (!footprint.exact || program_.values[value].shape != program_.values[output].shape) continue;
+      const ValueId root = footprint.extents.front().root;
+      if (only_its_own && (replaced < 0 || input_of_[root] != replaced)) continue;
+      if (std::ranges::count(reuses, operand, &Step::Reuse::operand) == 0 && claim(n, value)) {
+        reuses[index] = {operand, root};
+      }
+    }
+  }
+
+  /// Whether node `n` is the last to need the memory of its operand `value`. If so, it comes after the others that do.
+  bool claim(int n, ValueId value) {
+    const Extent& extent = footprints_[value].extents.front();
+    std::vector<int> earlier;
+    if (const int input = input_of_[extent.root]; input >= 0) {
+      // The old value must last until nothing can fail any more.
+      if (!problem_.inputs[input].donated || std::ranges::max(last_fallible_) > n) return false;
+      earlier = last_fallible_;
+    }
+    for (const Reader& reader : readers_[extent.root]) {
+      if (!overlap(reader.extent, extent)) continue;
+      if (reader.node > n || (reader.node == n && reader.value != value)) return false;
+      earlier.push_back(reader.node);
+    }
+    after_[n].insert(after_[n].end(), earlier.begin(), earlier.end());
+    return true;
+  }
+
+  const Problem& problem_;
+  Plan& plan_;
+  const Graph& program_;
+  std::vector<Footprint> footprints_;
+  std::vector<int> input_of_;
+  std::vector<int> output_of_;
+  /// For each root, the nodes that read any of it. The end of the run reads the outputs.
+  std::vector<std::vector<Reader>> readers_;
+  std::vector<int> last_fallible_;
+  std::vector<std::vector<int>> after_;
+};
+
+}  // namespace
+
+void separate_outputs(const Problem& problem, Plan& plan) {
+  Graph& program = plan.program;
+  const std::vector<Footprint> footprints = footprints_of(program);
+  const std::vector<int> input_of = owners_of(program, program.inputs, plan.input_layouts);
+  const std::vector<int> producer = producers(program);
+  std::vector<bool> taken(program.values.size());
+  std::vector<bool> replaced(problem.inputs.size());
+  for (const int input : problem.replaces) {
+    if (input >= 0) replaced[input] = true;
+  }
+
+  std::vector<Node> copies;
+  for (ValueId& output : program.outputs) {
+    const ValueId root = footprints[output].extents.front().root;
+    const int input = input_of[root];
+    if (footprints[output].exact && !taken[root] && (input < 0 || (problem.inputs[input].donated && !replaced[input]))) {
+      taken[root] = true;
+      continue;
+    }
+    Type type = program.values[output];
+    type.dense = true;
+    Node copy{ops::kConvert, {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(type.dtype)}, {"order", type.order}}};
+    copy.device = producer[output] < 0 ? 0 : program.nodes[producer[output]].device;
+    copy.inputs = {output};
+    output = program.add_value(std::move(type));
+    copy.outputs = {output};
+    copies.push_back(std::move(copy));
+  }
+  program.nodes.insert(program.nodes.end(), copies.begin(), copies.end());
+}
+
+std::vector<std::vector<int>> plan_reuse(const Problem& problem, Plan& plan) {
+  return ReusePlanner(problem, plan).run();
+}
+
+}  // namespace tutti

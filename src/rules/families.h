@@ -1,0 +1,21 @@
+// Each file in `families/` adds its ops to the table through one of these.
+#pragma once
+
+#include "rules/table.h"
+
+namespace tutti {
+
+void add_attention_rules(RuleTable& table);
+void add_batch_norm_rules(RuleTable& table);
+void add_convolution_rules(RuleTable& table);
+void add_factory_rules(RuleTable& table);
+void add_indexing_rules(RuleTable& table);
+void add_joining_rules(RuleTable& table);
+void add_loss_rules(RuleTable& table);
+void add_matmul_rules(RuleTable& table);
+void add_norm_rules(RuleTable& table);
+void add_pointwise_rules(RuleTable& table);
+void add_reduction_rules(RuleTable& table);
+void add_view_rules(RuleTable& table);
+
+}  // namespace tutti

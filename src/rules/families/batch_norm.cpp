@@ -1,0 +1,113 @@
+// BatchNorm, with the statistics of the whole batch however that is split.
+#include "rules/families.h"
+
+namespace tutti {
+namespace {
+
+using Value = Rewriter::Value;
+
+/// Returns the input's dimensions. All but the channels get `split`.
+Dims normalised(Sketch& s, Split split) {
+  require(s.rank("input") >= 2);
+  const Dims input = s.take("input");
+  s.limit(Dims{input[0]} + part(input, 2, s.rank("input")), split);
+  for (const char* name : {"weight", "bias", "running_mean", "running_var"}) s.match(name, {input[1]});
+  s.flops(6 * s.numel_of(input));
+  return input;
+}
+
+double count_of(const Rewriter& r) {
+  const int64_t count = r.type("input").numel() / r.shape("input")[1];
+  return static_cast<double>(count);
+}
+
+/// The recorder gives `native_batch_norm` only calls that use the running statistics.
+void evaluate(Sketch& s) {
+  require(!s.flag("training"));
+  s.result(normalised(s, Split::kAny));
+  s.result({s.fixed(0)}, Reduce::kSame);
+  s.result({s.fixed(0)}, Reduce::kSame);
+}
+
+void train(Sketch& s) {
+  const Dims input = normalised(s, Split::kRewritten);
+  s.result(input);
+  s.result({input[1]});
+  s.result({input[1]});
+  s.result_if(s.has("running_mean"), {input[1]});
+  s.result_if(s.has("running_var"), {input[1]});
+}
+
+void rewrite_train(Rewriter& r) {
+  Ints dims{0};
+  for (int dim = 2; dim < r.rank("input"); ++dim) dims.push_back(dim);
+  const Value moments = r.call("tutti::moments", {{"self", r.input("input")}, {"dim", dims}}, DType::kDouble);
+  const std::vector<Value> whole = r.call_all("tutti::mean_and_m2", {{"self", moments}});
+  const Value mean = whole[0];
+  const Value variance = r.divide(whole[1], count_of(r));
+
+  const DType dtype = r.result_type(1).dtype;
+  r.replace(0, r.call("aten::native_batch_norm", {{"input", r.input("input")},
+                                                  {"weight", r.input("weight")},
+                                                  {"bias", r.input("bias")},
+                                                  {"running_mean", r.convert(mean, dtype)},
+                                                  {"running_var", r.convert(variance, dtype)},
+                                                  {"training", false},
+                                                  {"momentum", 0.0},
+                                                  {"eps", r.arg("eps")}}));
+  r.replace(1, mean);
+  r.replace(2, r.unary("aten::rsqrt", r.call("aten::add.Scalar", {{"self", variance}, {"other", r.arg("eps")}})));
+
+  const auto update = [&](int result, const char* name, Value now) {
+    if (!r.wants(result)) return;
+    const Value before = r.convert(r.input(name), DType::kDouble);
+    r.replace(result, r.call("aten::lerp.Scalar", {{"self", before}, {"end", now}, {"weight", r.arg("momentum")}}));
+  };
+  update(3, "running_mean", mean);
+  update(4, "running_var", r.divide(whole[1], count_of(r) - 1));
+}
+
+void backward(Sketch& s) {
+  const std::vector<bool>& wanted = s.flags("output_mask");
+  const Dims input = normalised(s, s.flag("train") && wanted[0] ? Split::kRewritten : Split::kAny);
+  s.match("grad_out", input);
+  for (const char* name : {"save_mean", "save_invstd"}) {
+    // In evaluation they are empty on the CPU.
+    if (s.has(name) && (s.flag("train") || s.type(name).numel() > 0)) s.match(name, {input[1]});
+  }
+  s.result_if(wanted[0], input);
+  s.result_if(wanted[1], {input[1]});
+  s.result_if(wanted[2], {input[1]});
+}
+
+/// The gradients of the weight and the bias are the two sums that the input's gradient needs:
+/// dx = (dy - dbias / n - (x - mean) * invstd * dweight / n) * invstd * weight
+void rewrite_backward(Rewriter& r) {
+  const auto sums = r.call_again({{"output_mask", std::vector{false, true, true}}}, r.type("save_mean").dtype);
+  r.replace(1, sums[1]);
+  r.replace(2, sums[2]);
+
+  const auto wide = [&](Value value) { return r.convert(value, widened(r.type("input").dtype)); };
+  const auto times = [&](Value a, Value b) { return r.binary("aten::mul.Tensor", a, b); };
+  const auto minus = [&](Value a, Value b) { return r.binary("aten::sub.Tensor", a, b); };
+  Shape per_channel(r.rank("input"), 1);
+  per_channel[1] = r.shape("input")[1];
+
+  const Value invstd = wide(r.input("save_invstd"));
+  const Value mean = r.reshape(wide(r.input("save_mean")), per_channel);
+  const Value offset = r.reshape(r.divide(wide(sums[2]), count_of(r)), per_channel);
+  const Value slope = r.reshape(times(invstd, r.divide(wide(sums[1]), count_of(r))), per_channel);
+  const Value scale = r.reshape(r.has("weight") ? times(invstd, wide(r.input("weight"))) : invstd, per_channel);
+  const Value projection = times(minus(wide(r.input("input")), mean), slope);
+  r.replace(0, times(minus(minus(wide(r.input("grad_out")), offset), projection), scale));
+}
+
+}  // namespace
+
+void add_batch_norm_rules(RuleTable& table) {
+  table.add("native_batch_norm", {.sketch = evaluate});
+  table.add("tutti::batch_norm", {.sketch = train, .rewrite = rewrite_train});
+  table.add("native_batch_norm_backward", {.sketch = backward, .rewrite = rewrite_backward});
+}
+
+}  // namespace tutti

@@ -1,0 +1,80 @@
+// Convolutions of any dimension, plain, grouped and transposed.
+#include "rules/families.h"
+
+namespace tutti {
+namespace {
+
+struct ConvolutionDims {
+  Dims input;
+  Dims weight;
+  Dims output;
+  double flops;
+};
+
+ConvolutionDims convolution_dims(Sketch& s) {
+  const int rank = s.rank("input");
+  const int64_t groups = s.integer("groups");
+  require(rank >= 3 && s.rank("weight") == rank && groups > 0 && s.size("weight", 0) % groups == 0);
+  const bool transposed = s.flag("transposed");
+
+  // The weight is (group x first) x second x kernel, where `first` is the output's channels unless it is transposed.
+  const Split channels = groups == 1 ? Split::kAny : Split::kNever;
+  const Dim group = s.fixed(groups);
+  const Dim first = s.factor(s.size("weight", 0) / groups, channels);
+  const Dim second = s.factor(s.size("weight", 1), channels);
+  const Dim batch = s.factor(s.size("input", 0));
+  ConvolutionDims dims{.input = {batch, merged(group, transposed ? first : second)},
+                       .weight = {merged(group, first), second},
+                       .output = {batch, merged(group, transposed ? second : first)},
+                       .flops = 0};
+
+  const Ints stride = s.integers("stride", rank - 2);
+  const Ints padding = s.integers("padding", rank - 2);
+  const Ints dilation = s.integers("dilation", rank - 2);
+  const Ints output_padding = s.integers("output_padding", rank - 2);
+  for (int axis = 0; axis < rank - 2; ++axis) {
+    require(stride[axis] > 0);
+    const int64_t in = s.size("input", axis + 2);
+    const int64_t reach = dilation[axis] * (s.size("weight", axis + 2) - 1) + 1 - 2 * padding[axis];
+    dims.input.push_back(s.fixed(in));
+    dims.weight.push_back(s.fixed(s.size("weight", axis + 2)));
+    dims.output.push_back(
+        s.fixed(transposed ? (in - 1) * stride[axis] + reach + output_padding[axis] : (in - reach) / stride[axis] + 1));
+  }
+  s.match("input", dims.input);
+  s.match("weight", dims.weight);
+  dims.flops = 2 * s.numel_of(Dims{batch} + dims.weight + part(transposed ? dims.input : dims.output, 2, rank));
+  return dims;
+}
+
+void convolution(Sketch& s) {
+  const ConvolutionDims dims = convolution_dims(s);
+  s.match("bias", {dims.output[1]});
+  s.addend("bias");
+  s.result(dims.output);
+  s.heavy_flops(dims.flops);
+}
+
+void convolution_backward(Sketch& s) {
+  const ConvolutionDims dims = convolution_dims(s);
+  const std::vector<bool>& wanted = s.flags("output_mask");
+  s.match("grad_output", dims.output);
+  if (wanted[2]) {
+    s.size_arg("bias_sizes", {dims.output[1]});
+    // Every piece of the input's channels would have the bias's whole gradient, where the batch's have partial ones.
+    s.fix(dims.input[1]);
+  }
+  s.result_if(wanted[0], dims.input);
+  s.result_if(wanted[1], dims.weight);
+  s.result_if(wanted[2], {dims.output[1]});
+  s.heavy_flops(dims.flops * ((wanted[0] ? 1 : 0) + (wanted[1] ? 1 : 0)));
+}
+
+}  // namespace
+
+void add_convolution_rules(RuleTable& table) {
+  table.add("convolution", {.sketch = convolution});
+  table.add("convolution_backward", {.sketch = convolution_backward});
+}
+
+}  // namespace tutti

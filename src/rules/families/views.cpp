@@ -1,0 +1,108 @@
+// The nodes into which the recorder decodes reads and writes through views.
+#include <numeric>
+
+#include "rules/families.h"
+
+namespace tutti {
+namespace {
+
+void permute(Sketch& s) {
+  const Dims in = s.take("self");
+  Dims out;
+  for (const int64_t dim : s.integers("dims")) out.push_back(in[dim]);
+  s.result(out);
+}
+
+void expand(Sketch& s) {
+  const Dims out = s.factors(s.integers("size"));
+  s.broadcast("self", out);
+  s.size_arg("size", out);
+  s.result(out);
+}
+
+/// Deals out the factors of a shape from its outermost dimension inwards.
+class Dealer {
+ public:
+  explicit Dealer(const Shape& shape) : left_(shape), dims_(shape.size()) { skip_finished(); }
+
+  bool done() const { return at_ == left_.size(); }
+  int64_t left() const { return left_[at_]; }
+  const Dims& dims() const { return dims_; }
+
+  void deal(const Dim& factor, int64_t size) {
+    dims_[at_] = merged(dims_[at_], factor);
+    left_[at_] /= size;
+    skip_finished();
+  }
+
+ private:
+  void skip_finished() {
+    while (!done() && left() == 1) ++at_;
+  }
+
+  Shape left_;
+  Dims dims_;
+  size_t at_ = 0;
+};
+
+void reshape(Sketch& s) {
+  const Shape shape = s.integers("shape");
+  require(product(shape) == s.type("self").numel() && product(shape) > 0);
+  Dealer in(s.shape("self"));
+  Dealer out(shape);
+  while (!in.done()) {
+    const int64_t common = std::gcd(in.left(), out.left());
+    if (common > 1) {
+      const Dim factor = s.factor(common);
+      in.deal(factor, common);
+      out.deal(factor, common);
+      continue;
+    }
+    // As in [3, 4] to [2, 6]: nothing lines up until both sides have used the same number of elements.
+    int64_t used_in = 1;
+    int64_t used_out = 1;
+    do {
+      const bool in_is_behind = used_in <= used_out;
+      Dealer& side = in_is_behind ? in : out;
+      const int64_t size = side.left();
+      (in_is_behind ? used_in : used_out) *= size;
+      side.deal(s.fixed(size), size);
+    } while (used_in != used_out);
+  }
+  s.match("self", in.dims());
+  s.size_arg("shape", out.dims());
+  s.result(out.dims());
+}
+
+/// What the node's window sees of a tensor with these dimensions.
+Dims window_of(Sketch& s, Dims dims) {
+  const Ints lengths = s.integers("lengths");
+  auto length = lengths.begin();
+  for (const int64_t dim : s.integers("dims")) {
+    s.fix(dims[dim]);
+    dims[dim] = s.fixed(*length++);
+  }
+  return dims;
+}
+
+void slice(Sketch& s) { s.result(window_of(s, s.take("self"))); }
+
+void scatter(Sketch& s) {
+  const Dims base = s.take("self");
+  const Dims window = window_of(s, base);
+  s.match("source", window);
+  s.result(base);
+  s.flops(s.numel_of(window));
+}
+
+}  // namespace
+
+void add_view_rules(RuleTable& table) {
+  table.add(ops::kPermute, {.sketch = permute, .view = true, .any_strides = true});
+  table.add(ops::kExpand, {.sketch = expand, .view = true, .any_strides = true});
+  table.add(ops::kReshape, {.sketch = reshape, .view = true, .any_strides = true});
+  table.add(ops::kSlice, {.sketch = slice, .view = true, .any_strides = true});
+  table.add(ops::kScatter, {.sketch = scatter, .any_strides = true});
+}
+
+}  // namespace tutti

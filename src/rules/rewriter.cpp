@@ -1,0 +1,120 @@
+#include "rules/rewriter.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "rules/table.h"
+
+namespace tutti {
+
+Rewriter::Value Rewriter::input(const char* name) const {
+  const int index = index_of(name);
+  return {index < 0 ? kNoValue : node().inputs[index]};
+}
+
+ArgValue Rewriter::arg(const char* name) const { return has(name) ? *node().find(name) : ArgValue{}; }
+
+std::vector<Rewriter::Value> Rewriter::append(Node node, const Args& args, std::optional<DType> dtype) {
+  for (const auto& [name, given] : args) {
+    const auto* value = std::get_if<Value>(&given);
+    if (value == nullptr) {
+      node.set(name, std::get<ArgValue>(given));
+    } else if (*value) {
+      node.set(name, Operand{static_cast<int>(node.inputs.size())});
+      node.inputs.push_back(value->id);
+    } else {
+      node.set(name, std::monostate{});
+    }
+  }
+  const std::vector<Type> operands = graph_.types_of(node.inputs);
+  const auto signature = signature_of(node, operands);
+  if (!signature) throw std::logic_error("tutti: the rewrite of " + this->node().op + " made a bad " + node.op);
+
+  for (const auto& result : signature->results) {
+    Type type{dtype ? *dtype : operands.front().dtype, signature->shape_of(result.dims)};
+    const auto alike = std::ranges::find(operands, type.shape, &Type::shape);
+    if (alike != operands.end()) type.order = alike->order;
+    node.outputs.push_back(result.present ? graph_.add_value(std::move(type)) : kNoValue);
+  }
+  std::vector<Value> results;
+  for (const ValueId id : append_rewritten(graph_, std::move(node))) results.push_back({id});
+  return results;
+}
+
+std::vector<Rewriter::Value> Rewriter::call_all(const std::string& op, const Args& args, std::optional<DType> dtype) {
+  return append(Node{op}, args, dtype);
+}
+
+Rewriter::Value Rewriter::call(const std::string& op, const Args& args, std::optional<DType> dtype) {
+  return call_all(op, args, dtype).front();
+}
+
+std::vector<Rewriter::Value> Rewriter::call_again(const Args& changes, std::optional<DType> dtype) {
+  Args args;
+  for (const Arg& own : node().args) {
+    const auto changed = std::ranges::find(changes, own.name, &Args::value_type::first);
+    if (changed != changes.end()) {
+      args.push_back(*changed);
+    } else if (const auto* operand = std::get_if<Operand>(&own.value)) {
+      args.emplace_back(own.name, Value{node().inputs[operand->index]});
+    } else {
+      args.emplace_back(own.name, own.value);
+    }
+  }
+  return call_all(node().op, args, dtype);
+}
+
+Rewriter::Value Rewriter::convert(Value self, DType dtype) {
+  if (!self || type_of(self).dtype == dtype) return self;
+  return call(ops::kConvert, {{"self", self}, {"dtype", static_cast<int64_t>(dtype)}, {"order", type_of(self).order}},
+              dtype);
+}
+
+Rewriter::Value Rewriter::reshape(Value self, const Shape& shape) {
+  return type_of(self).shape == shape ? self : call(ops::kReshape, {{"self", self}, {"shape", shape}});
+}
+
+void Rewriter::replace(int result, Value value) {
+  if (!wants(result)) return;
+  const Type type = result_type(result);
+  value = convert(value, type.dtype);
+  if (type_of(value).shape != type.shape) throw std::logic_error("tutti: the rewrite of " + node().op + " changed a shape");
+  graph_.values[value.id] = type;
+  replacements_.emplace_back(node().outputs[result], value.id);
+}
+
+std::vector<ValueId> append_rewritten(Graph& graph, Node node) {
+  std::vector<ValueId> results = node.outputs;
+  const Rule* rule = find_rule(node.op);
+  if (rule != nullptr && rule->rewrite != nullptr) {
+    const std::vector<Type> operands = graph.types_of(node.inputs);
+    const auto signature = signature_in(graph, node);
+    if (signature && std::ranges::count(signature->factors, Split::kRewritten, &Factor::split) > 0) {
+      Rewriter rewriter(graph, node, operands);
+      rule->rewrite(rewriter);
+      for (const auto& [old_value, new_value] : rewriter.replacements()) std::ranges::replace(results, old_value, new_value);
+      return results;
+    }
+  }
+  graph.nodes.push_back(std::move(node));
+  return results;
+}
+
+Graph rewritten(Graph graph) {
+  std::vector<ValueId> renamed(graph.values.size());
+  std::iota(renamed.begin(), renamed.end(), 0);
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    for (ValueId& input : node.inputs) input = renamed[input];
+    const std::vector<ValueId> outputs = node.outputs;
+    const std::vector<ValueId> results = append_rewritten(graph, std::move(node));
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i] != kNoValue) renamed[outputs[i]] = results[i];
+    }
+  }
+  for (ValueId& output : graph.outputs) output = renamed[output];
+  drop_dead_nodes(graph);
+  return graph;
+}
+
+}  // namespace tutti

@@ -1,0 +1,66 @@
+// The rules, by op name. The table is built once and never changes, so any thread may read it.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "rules/rewriter.h"
+#include "rules/signature.h"
+#include "rules/sketch.h"
+#include "rules/terms.h"
+
+namespace tutti {
+
+/// Everything that tutti knows about one op. A rule is for the functional form; in-place and `out=` calls use it too.
+///
+/// A rule states shapes and must check all that depends on the size of a splittable factor. Dtypes, strides and the
+/// remaining checks come from the stock kernel, which the recorder tries once on the op's smallest piece.
+struct Rule {
+  void (*sketch)(Sketch&) = nullptr;
+  /// Needed if the sketch marks a factor `kRewritten`.
+  void (*rewrite)(Rewriter&) = nullptr;
+  /// For an elementwise op, where all its tensors are float or all are double.
+  Terms::Expr (*formula)(Terms&) = nullptr;
+  /// The scalar arguments that the rule reads. They become part of a plan's key; the others don't.
+  std::vector<std::string> constants{};
+  /// Its result is its operand seen another way. The planner makes it where it is needed.
+  bool view = false;
+  /// Its kernels are as right and as fast on any strides, so operands needn't be brought into their `Type::order`.
+  bool any_strides = false;
+  /// It may fail on the values it is given, such as an index. Parameters aren't overwritten until it has run.
+  bool fallible = false;
+  /// A piece must know where in the result it lies, and is told in the argument `window`: the elements in one index
+  /// of the cut factor, that factor's size, and the piece's first index and length on it.
+  bool positional = false;
+};
+
+class RuleTable {
+ public:
+  /// `names` is a list separated by spaces. A name without a namespace is ATen's.
+  void add(std::string_view names, const Rule& rule);
+
+  const std::unordered_map<std::string, Rule>& rules() const { return rules_; }
+
+ private:
+  std::unordered_map<std::string, Rule> rules_;
+};
+
+const RuleTable& rule_table();
+
+/// Null if the op has no rule.
+const Rule* find_rule(const std::string& op);
+
+/// None if the op has no rule or the rule declines the call.
+std::optional<Signature> signature_of(const Node& node, std::span<const Type> operands);
+
+/// As `signature_of`, for a node whose results are known. None if the rule disagrees with them.
+std::optional<Signature> signature_in(const Graph& graph, const Node& node);
+
+/// The node as a formula, if it is elementwise and its dtypes allow it.
+std::optional<Fusion> fusion_of(const Graph& graph, const Node& node);
+
+}  // namespace tutti

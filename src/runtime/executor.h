@@ -1,0 +1,54 @@
+// A worker for each device, and the queue of runs that they do one after another.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "runtime/run.h"
+
+namespace tutti {
+
+/// Any thread may call anything. Each wait can be interrupted, and throws `DeviceError` after `timeout` seconds in
+/// which no device has finished a step.
+class Executor {
+ public:
+  explicit Executor(std::vector<std::shared_ptr<Device>> devices);
+
+  /// Lets the workers finish what is queued, but does not wait for them to.
+  ~Executor();
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+
+  const std::vector<std::shared_ptr<Device>>& devices() const;
+
+  /// Returns at once.
+  void submit(std::shared_ptr<const Program> program, Launch launch);
+
+  /// Until `resident` is ready and the run that makes it is over.
+  void wait_for(const Resident& resident, double timeout) const;
+
+  /// Until at most `runs` are queued or running.
+  void wait_until_at_most(size_t runs, double timeout) const;
+
+  /// What went wrong and has not been taken yet. Until it is, updates are dropped.
+  bool has_failure() const;
+  std::shared_ptr<const Failure> take_failure();
+
+  /// Of the runs that are over. `change` is for what the pool does outside runs.
+  Stats stats() const;
+  void change_stats(c10::function_ref<void(Stats&)> change);
+  void reset_stats();
+
+ private:
+  struct State;
+  void wait(c10::function_ref<bool()> over, double timeout) const;
+
+  /// Shared with the workers, so that one that is stuck can be left behind.
+  std::shared_ptr<State> state_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace tutti

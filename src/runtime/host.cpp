@@ -1,0 +1,10 @@
+#include "runtime/host.h"
+
+namespace tutti {
+
+Host& host() {
+  static Host current;
+  return current;
+}
+
+}  // namespace tutti

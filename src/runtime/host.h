@@ -1,0 +1,36 @@
+// What the engine needs from the language that calls it. C++ needs nothing; the Python binding installs its own.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <exception>
+
+#include "tutti/error.h"
+#include "tutti/export.h"
+
+namespace tutti {
+
+struct Host {
+  /// Runs a short wait, during which the language's other threads must be free to run. It may then throw, to end
+  /// the whole wait because the user has interrupted it.
+  void (*wait)(c10::function_ref<void()> briefly) = [](c10::function_ref<void()> briefly) { briefly(); };
+
+  /// May throw the language's own form of `error`, which is about to leave the engine through PyTorch.
+  void (*translate)(const Error& error) = [](const Error&) {};
+};
+
+/// Changed only before the first tensor is made.
+TUTTI_API Host& host();
+
+/// Runs `body` where PyTorch has called into the engine.
+template <typename Body>
+decltype(auto) translating_errors(Body&& body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    host().translate(error);
+    throw;
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,132 @@
+#include "runtime/kernel.h"
+
+#include <ATen/ops/empty_strided.h>
+
+#include <utility>
+
+#include "rules/table.h"
+#include "runtime/boxed.h"
+#include "runtime/tensors.h"
+
+namespace tutti {
+namespace {
+
+template <typename T>
+const T& arg(const Node& node, const char* name) {
+  return std::get<T>(*node.find(name));
+}
+
+Cut cut_of(const Node& node) {
+  const Ints& cut = arg<Ints>(node, "cut");
+  return {static_cast<int>(cut[0]), cut[1], cut[2], cut[3]};
+}
+
+/// The elements of `base` that a slice or a scatter names. See `Window`.
+at::Tensor window_of(const Node& node, const at::Tensor& base, std::span<const Number> numbers) {
+  const Ints& dims = arg<Ints>(node, "dims");
+  const Ints& lengths = arg<Ints>(node, "lengths");
+  const Ints& steps = arg<Ints>(node, "steps");
+  int64_t start = std::get<int64_t>(numbers[arg<Slot>(node, "start").index]);
+  Ints sizes = base.sizes().vec();
+  Ints strides = base.strides().vec();
+  int64_t offset = base.storage_offset();
+  for (size_t i = dims.size(); i-- > 0;) {
+    offset += start % sizes[dims[i]] * strides[dims[i]];
+    start /= sizes[dims[i]];
+    sizes[dims[i]] = lengths[i];
+    strides[dims[i]] *= steps[i];
+  }
+  return base.as_strided(sizes, strides, offset);
+}
+
+void scatter(const Node& node, const Frame& frame) {
+  at::Tensor& result = frame.outputs[0];
+  // `x[:] = x` scatters a value into itself.
+  if (!result.defined() || result.is_alias_of(frame.inputs[1])) {
+    result = copy_in_order(frame.inputs[0], {}, frame.inputs[0].scalar_type());
+  }
+  window_of(node, result, frame.numbers).copy_(frame.inputs[1]);
+}
+
+Kernel fused_kernel(const Fusion& fusion, const Type& type) {
+  return [&fusion, &type, strides = dense_strides(type.shape, type.order)](const Frame& frame) {
+    for (at::Tensor& output : frame.outputs) {
+      if (output.defined() && has_strides(output, strides)) continue;
+      output = at::empty_strided(type.shape, strides, to_aten(type.dtype));
+    }
+    c10::SmallVector<Device::FormulaInput, 32> inputs;
+    for (const Fusion::Source& source : fusion.sources) {
+      if (const auto* operand = std::get_if<Operand>(&source)) {
+        inputs.push_back({.tensor = &frame.inputs[operand->index]});
+      } else if (const auto* slot = std::get_if<Slot>(&source)) {
+        inputs.push_back({.number = to_aten(frame.numbers[slot->index]).toDouble()});
+      } else {
+        inputs.push_back({.number = std::get<double>(source)});
+      }
+    }
+    frame.device.run_formula(fusion.formula, {inputs.data(), inputs.size()}, frame.outputs);
+  };
+}
+
+Kernel dispatched_kernel(const Graph& program, const Node& node) {
+  const Rule* rule = find_rule(node.op);
+  const bool any_strides = rule != nullptr && rule->any_strides;
+  return [&program, &node, any_strides, call = BoxedCall(node)](const Frame& frame) {
+    for (size_t i = 0; i < frame.inputs.size() && !any_strides; ++i) {
+      // Some kernels rely on their callers to have made an operand contiguous.
+      const Type& type = program.values[node.inputs[i]];
+      if (type.dense) frame.inputs[i] = in_order(frame.inputs[i], type.order);
+    }
+    std::vector<at::Tensor> results = call(frame.inputs, frame.numbers);
+    TORCH_CHECK(results.size() == node.outputs.size(), "it gave ", results.size(), " results, not ", node.outputs.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (node.outputs[i] == kNoValue) continue;
+      const Type& type = program.values[node.outputs[i]];
+      const at::Tensor& result = results[i];
+      TORCH_CHECK(result.defined() && result.sizes() == type.shape && result.scalar_type() == to_aten(type.dtype),
+                  "it gave ", result.defined() ? to_text(type_of(result)) : "nothing", " where ", to_text(type),
+                  " was recorded");
+      frame.outputs[i] = std::move(results[i]);
+    }
+  };
+}
+
+template <typename Function>
+Kernel unary(Function function) {
+  return [function](const Frame& frame) { frame.outputs[0] = function(frame.inputs[0]); };
+}
+
+}  // namespace
+
+Kernel kernel_for(const Graph& program, const Node& node) {
+  // These may return their operand's memory, or write to it, which no op of the dispatcher is allowed to.
+  if (node.op == ops::kFused) return fused_kernel(arg<Fusion>(node, "body"), program.values[node.outputs.front()]);
+  if (node.op == ops::kPermute) {
+    return unary([&dims = arg<Ints>(node, "dims")](const at::Tensor& self) { return self.permute(dims); });
+  }
+  if (node.op == ops::kReshape) {
+    return unary([&shape = arg<Ints>(node, "shape")](const at::Tensor& self) { return self.reshape(shape); });
+  }
+  if (node.op == ops::kExpand) {
+    return unary([&size = arg<Ints>(node, "size")](const at::Tensor& self) { return self.expand(size); });
+  }
+  if (node.op == ops::kTake) {
+    return unary([cut = cut_of(node), begin = arg<int64_t>(node, "begin"), end = arg<int64_t>(node, "end")](
+                     const at::Tensor& self) { return take(self, cut, begin, end); });
+  }
+  if (node.op == ops::kJoin) {
+    return [cut = cut_of(node)](const Frame& frame) {
+      frame.outputs[0] = join({frame.inputs.data(), frame.inputs.size()}, cut);
+    };
+  }
+  if (node.op == ops::kTransfer) {
+    return [](const Frame& frame) { frame.outputs[0] = frame.device.receive(frame.inputs[0]); };
+  }
+  if (node.op == ops::kSlice) {
+    return [&node](const Frame& frame) { frame.outputs[0] = window_of(node, frame.inputs[0], frame.numbers); };
+  }
+  if (node.op == ops::kScatter) return [&node](const Frame& frame) { scatter(node, frame); };
+  return dispatched_kernel(program, node);
+}
+
+}  // namespace tutti

@@ -1,0 +1,60 @@
+// tutti's own ops that give the local part of a reduction, combine two such parts, or finish one.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+
+#include "runtime/ops/define.h"
+#include "runtime/tensors.h"
+
+namespace tutti {
+namespace {
+
+at::Tensor power_sum(const at::Tensor& self, double ord, at::IntArrayRef dim, bool keepdim) {
+  return at::linalg_vector_norm(self, ord, dim, keepdim).pow_(ord);
+}
+
+/// The count, the mean, and the sum of squared deviations from it, in double.
+at::Tensor moments(const at::Tensor& self, at::IntArrayRef dim, bool keepdim) {
+  const at::Tensor values = self.to(to_aten(widened(from_aten(self.scalar_type()))));
+  const at::Tensor centre = values.mean(dim, true);
+  const at::Tensor deviations = values - centre;
+  const int64_t count = self.numel() / centre.numel();
+  // The rounding of the centre would count as a difference between pieces, so what it left over is added back.
+  const at::Tensor rest = deviations.sum(dim, keepdim).to(at::kDouble).div_(count);
+  const at::Tensor m2 = deviations.square_().sum(dim, keepdim).to(at::kDouble).addcmul_(rest, rest, -count);
+  return at::stack({at::full_like(m2, count), centre.view(m2.sizes()) + rest, m2.clamp_min_(0)});
+}
+
+/// Chan, Golub and LeVeque's update, which stays accurate when the means are far apart or far from zero.
+at::Tensor merge_moments(const at::Tensor& self, const at::Tensor& other) {
+  const at::Tensor count = self[0] + other[0];
+  const at::Tensor gap = other[1] - self[1];
+  const at::Tensor shift = gap * other[0] / count;
+  return at::stack({count, self[1] + shift, self[2] + other[2] + gap * shift * self[0]});
+}
+
+std::tuple<at::Tensor, at::Tensor> mean_and_m2(const at::Tensor& self) { return {self[1].clone(), self[2].clone()}; }
+
+/// The sum of the class weights of the labels that count.
+at::Tensor label_weight(const at::Tensor& target, const std::optional<at::Tensor>& weight, int64_t ignore_index,
+                        at::ScalarType dtype) {
+  const at::Tensor labels = target.to(at::kLong).flatten();
+  const at::Tensor counts = labels.ne(ignore_index);
+  if (!weight) return counts.sum().to(dtype);
+  return at::where(counts, weight->flatten().index_select(0, labels * counts), 0).sum(dtype);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(tutti, m) {
+  m.def("power_sum(Tensor self, float ord, int[] dim, bool keepdim=False) -> Tensor", everywhere(power_sum));
+  m.def("moments(Tensor self, int[] dim, bool keepdim=False) -> Tensor", everywhere(moments));
+  m.def("merge_moments(Tensor self, Tensor other) -> Tensor", everywhere(merge_moments));
+  m.def("mean_and_m2(Tensor self) -> (Tensor, Tensor)", everywhere(mean_and_m2));
+  m.def("label_weight(Tensor target, Tensor? weight, int ignore_index, ScalarType dtype) -> Tensor",
+        everywhere(label_weight));
+}
+
+}  // namespace tutti

@@ -1,0 +1,50 @@
+// Real tensors: their types, and cutting and joining them.
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <span>
+#include <vector>
+
+#include "graph/graph.h"
+#include "graph/layout.h"
+
+namespace tutti {
+
+inline std::span<const int64_t> span_of(at::IntArrayRef values) { return {values.data(), values.size()}; }
+inline at::ScalarType to_aten(DType dtype) { return static_cast<at::ScalarType>(dtype); }
+inline DType from_aten(at::ScalarType dtype) { return static_cast<DType>(dtype); }
+
+at::Scalar to_aten(const Number& number);
+Number from_aten(const at::Scalar& scalar);
+
+Type type_of(const at::TensorBase& tensor);
+
+/// Whether the tensor has these strides in every dimension longer than 1.
+bool has_strides(const at::TensorBase& tensor, std::span<const int64_t> strides);
+
+/// A copy of the tensor, dense, with its dimensions in `order`.
+at::Tensor copy_in_order(const at::Tensor& tensor, std::span<const int64_t> order, at::ScalarType dtype);
+
+/// The tensor itself if it is dense with its dimensions in `order`, else such a copy.
+at::Tensor in_order(const at::Tensor& tensor, std::span<const int64_t> order);
+
+/// A range on a cut. It is a view unless it is not contiguous along the cut's dimension.
+at::Tensor take(const at::Tensor& whole, const Cut& cut, int64_t begin, int64_t end);
+
+/// The whole as a view, if the pieces lie side by side in one buffer. Undefined otherwise.
+at::Tensor join_in_place(at::TensorList pieces, const Cut& cut);
+
+at::Tensor join(at::TensorList pieces, const Cut& cut);
+
+/// While one lives, its thread's ATen calls go straight to kernels: past autograd, autocast and any Python mode.
+class PlainDispatch {
+ public:
+  PlainDispatch();
+
+ private:
+  c10::impl::ForceDispatchKeyGuard guard_;
+};
+
+}  // namespace tutti
