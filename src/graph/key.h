@@ -28,6 +28,7 @@ class Key {
   void add_text(std::string_view text);
   void add_type(const Type& type);
   void add_layout(const Layout& layout);
+  void reserve(size_t words) { words_.reserve(words); }
 
   /// Keeps its memory, so that a key on a hot path allocates nothing.
   void clear() {

@@ -37,7 +37,8 @@ Type piece_type(Type whole, const Cut& cut, const Share& share) {
   return whole;
 }
 
-std::vector<int> owners_of(const Graph& program, const std::vector<ValueId>& parts, const std::vector<Layout>& layouts) {
+std::vector<int> owners_of(const Graph& program, const std::vector<ValueId>& parts,
+                           const std::vector<Layout>& layouts) {
   std::vector<int> owners(program.values.size(), -1);
   auto part = parts.begin();
   for (int owner = 0; owner < std::ssize(layouts); ++owner) {

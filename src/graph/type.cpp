@@ -69,7 +69,8 @@ Ints order_of(std::span<const int64_t> sizes, std::span<const int64_t> strides) 
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (moves(dim)) moving.push_back(static_cast<int64_t>(dim));
   }
-  std::ranges::sort(moving, [&](int64_t a, int64_t b) { return strides[a] != strides[b] ? strides[a] > strides[b] : a < b; });
+  std::ranges::sort(moving,
+                    [&](int64_t a, int64_t b) { return strides[a] != strides[b] ? strides[a] > strides[b] : a < b; });
   Ints order(sizes.size());
   auto next = moving.begin();
   for (size_t dim = 0; dim < sizes.size(); ++dim) order[dim] = moves(dim) ? *next++ : static_cast<int64_t>(dim);

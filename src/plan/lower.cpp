@@ -158,7 +158,8 @@ class Lowering {
     const Signature& sig = signature(index);
     if (find_rule(node.op)->positional) {
       const Cut cut = sig.cut_of(sig.results.front().dims, axis).value();
-      const int64_t stride = cut.inner * product(std::span(graph_.values[node.outputs.front()].shape).subspan(cut.dim + 1));
+      const int64_t stride =
+          cut.inner * product(std::span(graph_.values[node.outputs.front()].shape).subspan(cut.dim + 1));
       node.set("window", Ints{stride, cut.size, share.begin, share.end - share.begin});
     }
     if (!sig.size_args.empty()) {
@@ -195,7 +196,8 @@ class Lowering {
     const ValueId source = node.inputs.front();
     const Share& share = layout(value).shares[index];
     const auto axis = view_axis(view);
-    const ValueId operand = axis || layout(source).kind != Kind::kPieces ? part(source, index) : whole(source, share.device);
+    const ValueId operand =
+        axis || layout(source).kind != Kind::kPieces ? part(source, index) : whole(source, share.device);
     return placed_[value].parts[index] = emit(axis ? localised(view, *axis, share) : node, {operand},
                                               layout(value).part_type(graph_.values[value], index), share.device);
   }
@@ -284,8 +286,9 @@ class Lowering {
   }
 
   ValueId zeros(const Type& type, int device) {
-    return emit({ops::kFull, {{"size", type.shape}, {"value", int64_t{0}}, {"dtype", static_cast<int64_t>(type.dtype)}}},
-                {}, {type.dtype, type.shape}, device);
+    return emit(
+        {ops::kFull, {{"size", type.shape}, {"value", int64_t{0}}, {"dtype", static_cast<int64_t>(type.dtype)}}}, {},
+        {type.dtype, type.shape}, device);
   }
 
   const Problem& problem_;

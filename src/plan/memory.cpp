@@ -155,13 +155,15 @@ void separate_outputs(const Problem& problem, Plan& plan) {
   for (ValueId& output : program.outputs) {
     const ValueId root = footprints[output].extents.front().root;
     const int input = input_of[root];
-    if (footprints[output].exact && !taken[root] && (input < 0 || (problem.inputs[input].donated && !replaced[input]))) {
+    if (footprints[output].exact && !taken[root] &&
+        (input < 0 || (problem.inputs[input].donated && !replaced[input]))) {
       taken[root] = true;
       continue;
     }
     Type type = program.values[output];
     type.dense = true;
-    Node copy{ops::kConvert, {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(type.dtype)}, {"order", type.order}}};
+    Node copy{ops::kConvert,
+              {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(type.dtype)}, {"order", type.order}}};
     copy.device = producer[output] < 0 ? 0 : program.nodes[producer[output]].device;
     copy.inputs = {output};
     output = program.add_value(std::move(type));

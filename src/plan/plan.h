@@ -22,7 +22,8 @@ struct Problem {
   Graph graph;
   /// One for each input of the graph.
   std::vector<Input> inputs;
-  /// For each output of the graph, the input that it is the new value of, or -1. If the run fails, that takes its place.
+  /// For each output of the graph, the input that it is the new value of, or -1. If the run fails, that takes its
+  /// place.
   std::vector<int> replaces;
   int devices = 1;
   Strategy strategy = Strategy::kAuto;

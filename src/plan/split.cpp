@@ -29,7 +29,11 @@ struct Worth {
 class Splitter {
  public:
   Splitter(const Problem& problem, const Analysis& analysis)
-      : problem_(problem), analysis_(analysis), graph_(problem.graph), input_(graph_.values.size()), spreader_(analysis) {
+      : problem_(problem),
+        analysis_(analysis),
+        graph_(problem.graph),
+        input_(graph_.values.size()),
+        spreader_(analysis) {
     for (size_t i = 0; i < graph_.inputs.size(); ++i) input_[graph_.inputs[i]] = &problem.inputs[i];
   }
 

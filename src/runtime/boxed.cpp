@@ -56,6 +56,10 @@ std::string name_of(const c10::FunctionSchema& schema) {
   return schema.overload_name().empty() ? schema.name() : schema.name() + "." + schema.overload_name();
 }
 
+bool holds_tensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::TensorType || std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
 std::vector<size_t> written_arguments(const c10::FunctionSchema& schema) {
   const bool hides_writes = schema.name() == "aten::batch_norm_update_stats";
   std::vector<size_t> written;
@@ -96,13 +100,14 @@ std::vector<at::Tensor> call_purely(const c10::OperatorHandle& op, std::span<con
   }
   std::vector<at::Tensor> outputs;
   for (const size_t position : written) {
-    stack[position] = map_tensors(stack[position], [&](const at::Tensor& old) { return outputs.emplace_back(old.clone()); });
+    stack[position] =
+        map_tensors(stack[position], [&](const at::Tensor& old) { return outputs.emplace_back(old.clone()); });
   }
   op.callBoxed(stack);
 
   const auto& returns = op.schema().returns();
   for (size_t i = 0; i < returns.size(); ++i) {
-    if (returns[i].alias_info() != nullptr) continue;
+    if (returns[i].alias_info() != nullptr || !holds_tensors(returns[i].type())) continue;
     for_each_tensor(stack[i], [&](const at::Tensor& result) { outputs.push_back(result); });
   }
   for (at::Tensor& output : outputs) {
@@ -131,7 +136,8 @@ BoxedCall::BoxedCall(const Node& node) : op_(find_op(node.op)), written_(written
   }
 }
 
-std::vector<at::Tensor> BoxedCall::operator()(std::span<const at::Tensor> inputs, std::span<const Number> numbers) const {
+std::vector<at::Tensor> BoxedCall::operator()(std::span<const at::Tensor> inputs,
+                                              std::span<const Number> numbers) const {
   torch::jit::Stack stack = constants_;
   for (const auto& [position, value] : holes_) {
     if (const auto* operand = std::get_if<Operand>(&value)) {

@@ -17,10 +17,14 @@ c10::OperatorHandle find_op(const std::string& name);
 /// `aten::add.Tensor`
 std::string name_of(const c10::FunctionSchema& schema);
 
+/// Whether the type is a tensor, an optional one, or a list of either.
+bool holds_tensors(const c10::TypePtr& type);
+
 /// The positions of the arguments that an op writes to, whether or not its schema admits it.
 std::vector<size_t> written_arguments(const c10::FunctionSchema& schema);
 
-/// Calls `action` with each tensor in a value: the value itself, or the elements of a list. `None` gives an undefined one.
+/// Calls `action` with each tensor in a value: the value itself, or the elements of a list. `None` gives an undefined
+/// one.
 template <typename Action>
 void for_each_tensor(const c10::IValue& value, Action action) {
   if (value.isTensor()) {

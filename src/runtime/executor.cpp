@@ -71,7 +71,8 @@ struct Executor::State {
   std::string stall_report(double timeout) const {
     std::ostringstream out;
     out << "no device has made progress for " << timeout << " s:";
-    for (int i = 0; i < std::ssize(devices); ++i) out << ' ' << devices[i]->name() << ' ' << queue.front()->activity(i) << ';';
+    for (int i = 0; i < std::ssize(devices); ++i)
+      out << ' ' << devices[i]->name() << ' ' << queue.front()->activity(i) << ';';
     out << " raise TUTTI_TIMEOUT if one op can really take that long.";
     return out.str();
   }
@@ -140,6 +141,11 @@ void Executor::wait_for(const Resident& resident, double timeout) const {
 
 void Executor::wait_until_at_most(size_t runs, double timeout) const {
   wait([&] { return state_->queue.size() <= runs; }, timeout);
+}
+
+bool Executor::idle() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->queue.empty();
 }
 
 bool Executor::has_failure() const { return state_->has_failure; }

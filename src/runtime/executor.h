@@ -33,6 +33,8 @@ class Executor {
   /// Until at most `runs` are queued or running.
   void wait_until_at_most(size_t runs, double timeout) const;
 
+  bool idle() const;
+
   /// What went wrong and has not been taken yet. Until it is, updates are dropped.
   bool has_failure() const;
   std::shared_ptr<const Failure> take_failure();

@@ -78,7 +78,8 @@ Kernel dispatched_kernel(const Graph& program, const Node& node) {
       if (type.dense) frame.inputs[i] = in_order(frame.inputs[i], type.order);
     }
     std::vector<at::Tensor> results = call(frame.inputs, frame.numbers);
-    TORCH_CHECK(results.size() == node.outputs.size(), "it gave ", results.size(), " results, not ", node.outputs.size());
+    TORCH_CHECK(results.size() == node.outputs.size(), "it gave ", results.size(), " results, not ",
+                node.outputs.size());
     for (size_t i = 0; i < results.size(); ++i) {
       if (node.outputs[i] == kNoValue) continue;
       const Type& type = program.values[node.outputs[i]];
@@ -111,8 +112,8 @@ Kernel kernel_for(const Graph& program, const Node& node) {
     return unary([&size = arg<Ints>(node, "size")](const at::Tensor& self) { return self.expand(size); });
   }
   if (node.op == ops::kTake) {
-    return unary([cut = cut_of(node), begin = arg<int64_t>(node, "begin"), end = arg<int64_t>(node, "end")](
-                     const at::Tensor& self) { return take(self, cut, begin, end); });
+    return unary([cut = cut_of(node), begin = arg<int64_t>(node, "begin"),
+                  end = arg<int64_t>(node, "end")](const at::Tensor& self) { return take(self, cut, begin, end); });
   }
   if (node.op == ops::kJoin) {
     return [cut = cut_of(node)](const Frame& frame) {

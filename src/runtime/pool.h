@@ -22,7 +22,8 @@ class Pool {
 
   /// The cached program for `key`, or else a new one for the problem that `describe` returns. The key must tell apart
   /// all problems that differ. One thread at a time.
-  std::shared_ptr<const Program> program_for(const Key& key, const Config& config, c10::function_ref<Problem()> describe);
+  std::shared_ptr<const Program> program_for(const Key& key, const Config& config,
+                                             c10::function_ref<Problem()> describe);
 
   /// Runs `work` on the calling thread with plain dispatch. The tensors that it makes are the first device's.
   void on_first_device(c10::function_ref<void()> work);

@@ -72,7 +72,8 @@ void Run::bind(const std::shared_ptr<const Failure>& earlier) {
     } else {
       try {
         auto part = first_part;
-        for (at::Tensor& tensor : resident.parts(plan.input_layouts[i], plan.joined[i])) slots_[*part++] = std::move(tensor);
+        for (at::Tensor& tensor : resident.parts(plan.input_layouts[i], plan.joined[i]))
+          slots_[*part++] = std::move(tensor);
         if (launch_.inputs[i].donated && !is_fallback[i]) resident.release();
       } catch (const std::exception& error) {
         fail(failure_of("moving a tensor", error));
@@ -115,7 +116,8 @@ void Run::run_step(int index, Lane& lane, Device& device) {
     if (const int input = program_->input_of[step.reuses[i].root]; input >= 0) clobbered_[input] = true;
   }
   try {
-    program_->kernels[index]({device, {inputs.data(), inputs.size()}, {outputs.data(), outputs.size()}, launch_.numbers});
+    program_->kernels[index](
+        {device, {inputs.data(), inputs.size()}, {outputs.data(), outputs.size()}, launch_.numbers});
   } catch (const std::exception& error) {
     return fail(failure_of(node.op + " on " + device.name(), error));
   }

@@ -1,4 +1,5 @@
 // tutti's own ops that give the local part of a reduction, combine two such parts, or finish one.
+#include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/linalg_vector_norm.h>

@@ -1,0 +1,67 @@
+"""`torch.tutti`: what PyTorch expects of the module of any device. The whole pool is device 0."""
+
+from contextlib import nullcontext
+
+import torch
+
+from . import _C
+
+_Device = torch.device | str | int | None
+
+default_generator = _C.default_generator()
+default_generators = (default_generator,)
+_is_in_bad_fork = _C.in_bad_fork
+
+
+class device(nullcontext[None]):
+    """Selects a device, of which there is only one."""
+
+    def __init__(self, device: _Device) -> None:
+        super().__init__()
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: _Device) -> None:
+    """Does nothing, since there is one device."""
+
+
+def synchronize(device: _Device = None) -> None:
+    _C.synchronize()
+
+
+def manual_seed(seed: int) -> None:
+    default_generator.manual_seed(seed)
+
+
+manual_seed_all = manual_seed
+
+
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+def get_rng_state(device: _Device = None) -> torch.Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
+    default_generator.set_state(new_state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]

@@ -1,0 +1,209 @@
+#include "backend/access.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/autograd_state.h"
+#include "graph/view.h"
+#include "runtime/tensors.h"
+
+namespace tutti {
+namespace {
+
+/// Appends nodes to a value, leaving out those that would change nothing. Each node but the last is held back, since
+/// the last one gets the exact type that the user's tensor has.
+class Chain {
+ public:
+  Chain(Recording& recording, ValueRef value) : recording_(recording), value_(std::move(value)), type_(*value_->type) {}
+
+  const Shape& shape() const { return type_.shape; }
+
+  Chain& permute(const Ints& dims) {
+    if (std::ranges::is_sorted(dims)) return *this;
+    return then(ops::kPermute, {"dims", dims}, permuted(shape(), dims));
+  }
+
+  Chain& reshape(const Shape& to) { return to == shape() ? *this : then(ops::kReshape, {"shape", to}, to); }
+  Chain& expand(const Shape& to) { return to == shape() ? *this : then(ops::kExpand, {"size", to}, to); }
+  Chain& in_memory_order() { return permute(Ints(type_.order)); }
+
+  Chain& slice(const Window& window) {
+    then(ops::kSlice, {}, windowed(shape(), window));
+    window_ = &window;
+    return *this;
+  }
+
+  ValueRef end() { return end_as(type_); }
+
+  ValueRef end_as(const Type& type) {
+    if (op_ == nullptr) return value_;
+    const Arg self{"self", Operand{0}};
+    if (window_ != nullptr) {
+      value_ = recording_.emit(
+          op_,
+          {self, {"dims", window_->dims}, {"lengths", window_->lengths}, {"steps", window_->steps}, {"start", Slot{}}},
+          {value_}, type, window_->start);
+    } else {
+      value_ = recording_.emit(op_, {self, std::move(arg_)}, {value_}, type);
+    }
+    op_ = nullptr;
+    window_ = nullptr;
+    return value_;
+  }
+
+ private:
+  Chain& then(const char* op, Arg arg, Shape result) {
+    end();
+    op_ = op;
+    arg_ = std::move(arg);
+    type_ = {.dtype = type_.dtype, .shape = std::move(result), .dense = false};
+    return *this;
+  }
+
+  Recording& recording_;
+  ValueRef value_;
+  Type type_;
+  const char* op_ = nullptr;
+  Arg arg_;
+  const Window* window_ = nullptr;
+};
+
+ValueRef flat(Recording& recording, ValueRef value) {
+  const Type type{value->type->dtype, {value->type->numel()}};
+  return Chain(recording, std::move(value)).in_memory_order().reshape(type.shape).end_as(type);
+}
+
+/// The whole storage as elements of the tensor's dtype.
+ValueRef contents(Recording& recording, const at::TensorBase& tensor) {
+  Cell& cell = cell_of(tensor.storage());
+  const DType dtype = from_aten(tensor.scalar_type());
+  const auto count = static_cast<int64_t>((tensor.storage().nbytes() + tensor.itemsize() - 1) / tensor.itemsize());
+  int64_t last = tensor.storage_offset();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
+  TORCH_CHECK(last < count, "a tensor of size ", tensor.sizes(), " is out of bounds for its storage of ",
+              tensor.storage().nbytes(), " bytes");
+
+  if (!cell.value) return constant(recording, {dtype, {count}}, int64_t{0});
+  if (cell.value->type->dtype == dtype && cell.value->type->numel() == count) return cell.value;
+  ValueRef cast =
+      recording.emit(ops::kBitcast, {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(dtype)}, {"count", count}},
+                     {flat(recording, cell.value)}, {dtype, {count}});
+  // Checkpoints are loaded as bytes, which need casting only once.
+  if (cell.value->type->dtype == DType::kByte) cell.value = cast;
+  return cast;
+}
+
+std::optional<ViewPath> path_to(const at::TensorBase& tensor, const Value& base) {
+  return decode_view(base.type->numel(), span_of(tensor.sizes()), span_of(tensor.strides()), tensor.storage_offset());
+}
+
+ValueRef read_stored(Recording& recording, const at::TensorBase& tensor) {
+  const Type type = type_of(tensor);
+  const ValueRef& held = cell_of(tensor.storage()).value;
+  if (type.numel() == 0 || !held) {
+    ValueRef zeros = constant(recording, type, int64_t{0});
+    return type.dense ? zeros
+                      : recording.emit(ops::kExpand, {{"self", Operand{0}}, {"size", type.shape}}, {zeros}, type);
+  }
+  if (held->resident && !held->is_parameter) held->is_parameter = is_parameter(tensor);
+  if (tensor.storage_offset() == 0 && *held->type == type) return held;
+
+  ValueRef base = contents(recording, tensor);
+  const auto path = path_to(tensor, *base);
+  if (!path) {
+    return recording.emit(ops::kGatherStrided,
+                          {{"self", Operand{0}},
+                           {"size", type.shape},
+                           {"stride", tensor.strides().vec()},
+                           {"offset", tensor.storage_offset()}},
+                          {flat(recording, std::move(base))}, type);
+  }
+  Chain chain(recording, std::move(base));
+  chain.in_memory_order();
+  if (!path->window.dims.empty()) chain.reshape(path->base).slice(path->window);
+  return chain.reshape(path->packed).permute(inverse(path->order)).expand(type.shape).end_as(type);
+}
+
+/// Applies the lazy conjugation and negation that the tensor carries. Each is its own inverse.
+ValueRef with_bits(Recording& recording, const at::TensorBase& tensor, ValueRef value) {
+  const auto apply = [&](const char* op) {
+    Type type = *value->type;
+    type.dense = true;
+    value = recording.emit(op, {{"self", Operand{0}}}, {value}, type);
+  };
+  if (tensor.is_conj()) apply("aten::_conj_physical");
+  if (tensor.is_neg()) apply("aten::neg");
+  return value;
+}
+
+ValueRef convert(Recording& recording, ValueRef value, const Type& to) {
+  return recording.emit(ops::kConvert,
+                        {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(to.dtype)}, {"order", to.order}},
+                        {std::move(value)}, to);
+}
+
+/// The storage's contents with the tensor's elements replaced.
+ValueRef scattered(Recording& recording, const at::TensorBase& tensor, ValueRef value) {
+  ValueRef base = contents(recording, tensor);
+  const Type whole = *base->type;
+  const auto path = path_to(tensor, *base);
+  ValueRef result;
+  if (path && product(path->packed) == tensor.numel()) {
+    const Window& window = path->window;
+    result = recording.emit(
+        ops::kScatter,
+        {{"self", Operand{0}},
+         {"source", Operand{1}},
+         {"dims", window.dims},
+         {"lengths", window.lengths},
+         {"steps", window.steps},
+         {"start", Slot{}}},
+        {Chain(recording, std::move(base)).in_memory_order().reshape(path->base).end(),
+         Chain(recording, std::move(value)).permute(path->order).reshape(windowed(path->base, window)).end()},
+        {whole.dtype, path->base}, window.start);
+  } else {
+    result = recording.emit(ops::kScatterStrided,
+                            {{"self", Operand{0}},
+                             {"source", Operand{1}},
+                             {"stride", tensor.strides().vec()},
+                             {"offset", tensor.storage_offset()}},
+                            {flat(recording, std::move(base)), std::move(value)}, {whole.dtype, {whole.numel()}});
+  }
+  return Chain(recording, std::move(result))
+      .reshape(permuted(whole.shape, whole.order))
+      .permute(inverse(whole.order))
+      .end_as(whole);
+}
+
+}  // namespace
+
+ValueRef constant(Recording& recording, Type type, const Number& number) {
+  type.dense = true;
+  return recording.emit(ops::kFull,
+                        {{"size", type.shape}, {"value", Slot{}}, {"dtype", static_cast<int64_t>(type.dtype)}}, {},
+                        type, number);
+}
+
+bool fills_storage(const at::TensorBase& tensor) {
+  return tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() &&
+         tensor.nbytes() == tensor.storage().nbytes();
+}
+
+ValueRef read(Recording& recording, const at::TensorBase& tensor) {
+  return with_bits(recording, tensor, read_stored(recording, tensor));
+}
+
+void write(Recording& recording, const at::TensorBase& tensor, ValueRef value, bool computed) {
+  if (tensor.numel() == 0) return;
+  Type type = type_of(tensor);
+  type.dense = true;
+  const bool whole = fills_storage(tensor);
+  if (value->type->shape != type.shape) value = Chain(recording, std::move(value)).expand(type.shape).end();
+  if (whole ? *value->type != type : value->type->dtype != type.dtype)
+    value = convert(recording, std::move(value), type);
+  value = with_bits(recording, tensor, std::move(value));
+  recording.store(cell_of(tensor.storage()), whole ? std::move(value) : scattered(recording, tensor, std::move(value)),
+                  computed);
+}
+
+}  // namespace tutti

@@ -1,0 +1,212 @@
+#include "backend/dispatch.h"
+
+#include <ATen/MemoryOverlap.h>
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include "backend/access.h"
+#include "backend/infer.h"
+#include "backend/tensor_ops.h"
+#include "backend/transfer.h"
+#include "runtime/boxed.h"
+#include "runtime/host.h"
+#include "runtime/tensors.h"
+
+namespace tutti {
+namespace {
+
+using torch::jit::Stack;
+
+class Recipes {
+ public:
+  std::shared_ptr<const Recipe> find(const Key& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto* known = cache_.find(key);
+    return known != nullptr ? *known : nullptr;
+  }
+
+  std::shared_ptr<const Recipe> insert(const Key& key, std::shared_ptr<const Recipe> recipe) {
+    const std::scoped_lock lock(mutex_);
+    return cache_.insert(key, std::move(recipe));
+  }
+
+ private:
+  std::mutex mutex_;
+  LruCache<std::shared_ptr<const Recipe>> cache_{size_t{1} << 14};
+};
+
+Recipes& recipes() {
+  static auto* const all = new Recipes;
+  return *all;
+}
+
+/// The tensors that take a call's results: its targets, resized if need be, and then new ones.
+class Destinations {
+ public:
+  Destinations(const Arguments& arguments, const Recipe& recipe) : arguments_(arguments), recipe_(recipe) {
+    for (size_t i = arguments.targets().size(); i < recipe.strides.size(); ++i) {
+      const std::optional<Type>& type = recipe.call->results[i];
+      fresh_.push_back(type ? blank(type->shape, recipe.strides[i], to_aten(type->dtype)) : at::Tensor());
+    }
+  }
+
+  void fill(Recording& recording, std::span<ValueRef> values) {
+    const size_t targets = arguments_.targets().size();
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (!values[i]) continue;
+      if (i >= targets) {
+        cell_of(fresh_[i - targets].storage()).value = std::move(values[i]);
+        continue;
+      }
+      const at::Tensor& target = *arguments_.targets()[i];
+      if (target.sizes() != values[i]->type->shape) set_geometry(target, values[i]->type->shape, recipe_.strides[i]);
+      write(recording, target, std::move(values[i]));
+    }
+  }
+
+  /// `others` holds the returns that are not tensors.
+  Stack returns(Stack others = {}) && {
+    const c10::FunctionSchema& schema = arguments_.info().op.schema();
+    others.resize(schema.returns().size());
+    at::Tensor* next = fresh_.data();
+    auto length = recipe_.list_lengths.begin();
+    for (size_t i = 0; i < others.size(); ++i) {
+      const c10::Argument& result = schema.returns()[i];
+      if (result.alias_info() != nullptr) {
+        others[i] = aliased_argument(*result.alias_info());
+      } else if (!holds_tensors(result.type())) {
+        continue;
+      } else if (result.type()->kind() == c10::TypeKind::ListType) {
+        const size_t count = *length++;
+        others[i] = std::vector<at::Tensor>(next, next + count);
+        next += count;
+      } else if (next->defined() || result.type()->kind() == c10::TypeKind::TensorType) {
+        others[i] = std::move(*next++);
+      } else {
+        ++next;
+      }
+    }
+    return others;
+  }
+
+ private:
+  const c10::IValue& aliased_argument(const c10::AliasInfo& alias) const {
+    const OpInfo& info = arguments_.info();
+    for (const size_t position : info.written) {
+      if (*info.op.schema().arguments()[position].alias_info() == alias) return arguments_.values()[position];
+    }
+    throw Error(info.name + " returns a view in a way that tutti does not support. Run it on the CPU.");
+  }
+
+  const Arguments& arguments_;
+  const Recipe& recipe_;
+  c10::SmallVector<at::Tensor, 2> fresh_;
+};
+
+Stack record(const Arguments& arguments, const Recipe& recipe) {
+  Destinations destinations(arguments, recipe);
+  Recorder::get().record(arguments.tracked(), [&](Recording& recording) {
+    PendingOp op{.call = recipe.call, .numbers = arguments.numbers()};
+    for (size_t i = 0; i < recipe.call->node.inputs.size(); ++i)
+      op.inputs.push_back(read(recording, *arguments.tensors()[i]));
+    auto outputs = recording.append(std::move(op));
+    destinations.fill(recording, {outputs.data(), outputs.size()});
+  });
+  return std::move(destinations).returns();
+}
+
+/// The call's arguments as the CPU's kernel takes them.
+Stack on_host(const Arguments& arguments, const Download& download) {
+  Stack stack;
+  auto next = download.tensors().begin();
+  for (size_t i = 0; i < arguments.values().size(); ++i) {
+    const c10::IValue& value = arguments.values()[i];
+    if (value.isDevice()) {
+      stack.emplace_back(at::Device(at::kCPU));
+    } else if (is_generator(arguments.info().op.schema().arguments()[i])) {
+      stack.push_back(arguments.generator());
+    } else {
+      stack.push_back(
+          map_tensors(value, [&](const at::Tensor& tensor) { return is_tutti(tensor) ? *next++ : tensor; }));
+    }
+  }
+  return stack;
+}
+
+Stack run_at_once(const Arguments& arguments) {
+  const OpInfo& info = arguments.info();
+  Recorder& recorder = Recorder::get();
+  const std::shared_ptr<Pool> pool = recorder.pool();
+  Call call{.node = arguments.node_for(info.op), .results = {}};
+  Recipe recipe;
+  std::vector<ValueRef> values;
+  Stack stack;
+  double elements = 0;
+  {
+    const Download download(arguments.tensors());
+    stack = on_host(arguments, download);
+    pool->on_first_device([&] {
+      for (at::Tensor& result : call_purely(info.op, info.written, stack)) {
+        call.results.emplace_back();
+        recipe.strides.emplace_back();
+        values.emplace_back();
+        if (!result.defined()) continue;
+        if (result.layout() != at::kStrided || result.is_nested() || result.is_quantized() || !result.is_cpu()) {
+          throw Error(info.name + " gives a kind of tensor that tutti does not support. Run it on the CPU.");
+        }
+        // Somebody else's op may have kept its result, or returned a view of something that it keeps.
+        if (!info.learnable) result = result.clone();
+        call.results.back() = type_of(result);
+        recipe.strides.back() = result.strides().vec();
+        values.back() = value_of(pool->adopt(result));
+        elements += static_cast<double>(result.numel());
+      }
+    });
+  }
+  pool->executor().change_stats([&](Stats& stats) {
+    ++stats.unsplit_ops[info.name];
+    stats.devices.front().flops += elements;
+  });
+  for (size_t i = 0; i < stack.size(); ++i) {
+    const c10::Argument& result = info.op.schema().returns()[i];
+    if (result.alias_info() == nullptr && stack[i].isList() && holds_tensors(result.type())) {
+      recipe.list_lengths.push_back(stack[i].toListRef().size());
+    }
+  }
+  recipe.call = std::make_shared<const Call>(std::move(call));
+  if (info.learnable && arguments.recordable())
+    recipes().insert(arguments.key(), std::make_shared<const Recipe>(recipe));
+
+  Destinations destinations(arguments, recipe);
+  recorder.record(arguments.tracked(), [&](Recording& recording) { destinations.fill(recording, values); });
+  return std::move(destinations).returns(std::move(stack));
+}
+
+Stack call(const OpInfo& info, std::span<c10::IValue> values) {
+  const Arguments arguments(info, values);
+  for (const at::Tensor* target : arguments.targets()) at::assert_no_internal_overlap(*target);
+  if (!arguments.recordable() || (!info.ruled && !info.learnable)) return run_at_once(arguments);
+  std::shared_ptr<const Recipe> recipe = recipes().find(arguments.key());
+  if (!recipe) {
+    recipe = infer(arguments);
+    if (!recipe) return run_at_once(arguments);
+    recipe = recipes().insert(arguments.key(), std::move(recipe));
+  }
+  return record(arguments, *recipe);
+}
+
+}  // namespace
+
+void dispatch(const c10::OperatorHandle& op, Stack* stack) {
+  translating_errors([&] {
+    Recorder::get();
+    const size_t count = op.schema().arguments().size();
+    Stack returns = call(*info_for(op), std::span(*stack).last(count));
+    torch::jit::drop(*stack, count);
+    for (c10::IValue& value : returns) stack->push_back(std::move(value));
+  });
+}
+
+}  // namespace tutti

@@ -1,0 +1,99 @@
+#include "backend/infer.h"
+
+#include <ATen/ops/empty_strided.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/boxed.h"
+#include "runtime/tensors.h"
+
+namespace tutti {
+namespace {
+
+/// Dense strides for `sizes` that order its dimensions as those of `model` do. `model` has size 1 in the same places.
+Ints strides_like(const at::Tensor& model, const Shape& sizes, bool keep_broadcasts) {
+  Ints strides(sizes.size(), 1);
+  for (int64_t dim = 0; dim < model.dim(); ++dim) {
+    if (keep_broadcasts && model.stride(dim) == 0) strides[dim] = 0;
+    for (int64_t other = 0; other < model.dim(); ++other) {
+      const auto place = [&](int64_t d) { return std::pair(model.stride(d), model.size(d) > 1 ? -d : INT64_MIN); };
+      if (model.size(other) > 1 && model.stride(other) != 0 && place(other) < place(dim)) strides[dim] *= sizes[other];
+    }
+  }
+  return strides;
+}
+
+/// None if the kernel refuses.
+std::optional<std::vector<at::Tensor>> try_smallest_piece(Node node, const Signature& smallest,
+                                                          const Arguments& arguments) {
+  smallest.write_sizes(node);
+  // Zeros are valid indices, and ones valid divisors.
+  for (const int filler : {0, 1}) {
+    try {
+      std::vector<at::Tensor> inputs;
+      for (size_t i = 0; i < node.inputs.size(); ++i) {
+        const at::Tensor& real = *arguments.tensors()[i];
+        const Shape sizes = smallest.shape_of(smallest.operands[i]);
+        inputs.push_back(at::empty_strided(sizes, strides_like(real, sizes, true), real.scalar_type()).fill_(filler));
+      }
+      return BoxedCall(node)(inputs, {arguments.numbers().data(), arguments.numbers().size()});
+    } catch (const std::exception&) {
+      continue;
+    }
+  }
+  return std::nullopt;
+}
+
+/// Whether the results can be written to the targets as stock PyTorch would, without its having anything to say.
+bool fit_targets(const Call& call, const Arguments& arguments) {
+  const OpInfo& info = arguments.info();
+  for (size_t i = 0; i < arguments.targets().size(); ++i) {
+    const at::Tensor& target = *arguments.targets()[i];
+    const std::optional<Type>& result = call.results[i];
+    if (!result) return false;
+    const bool resizes = target.numel() == 0 && info.op.schema().arguments()[info.written[i]].is_out();
+    const bool casts = info.op.hasTag(at::Tag::pointwise) && c10::canCast(to_aten(result->dtype), target.scalar_type());
+    if ((target.sizes() != result->shape && !resizes) || (target.scalar_type() != to_aten(result->dtype) && !casts))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::shared_ptr<const Recipe> infer(const Arguments& arguments) {
+  const auto& ruled = arguments.info().ruled;
+  if (!ruled) return nullptr;
+  Call call{.node = arguments.node_for(*ruled), .results = {}};
+  std::vector<Type> operands;
+  for (size_t i = 0; i < call.node.inputs.size(); ++i) operands.push_back(type_of(*arguments.tensors()[i]));
+  const auto signature = signature_of(call.node, operands);
+  if (!signature) return nullptr;
+
+  Signature smallest = *signature;
+  for (Factor& factor : smallest.factors) {
+    if (factor.split != Split::kNever) factor.size = 2;
+  }
+  const PlainDispatch plain;
+  const auto samples = try_smallest_piece(call.node, smallest, arguments);
+  if (!samples || samples->size() != signature->results.size()) return nullptr;
+
+  Recipe recipe;
+  for (size_t i = 0; i < samples->size(); ++i) {
+    const Signature::Result& result = signature->results[i];
+    const at::Tensor& sample = (*samples)[i];
+    call.results.emplace_back();
+    recipe.strides.emplace_back();
+    if (!result.present) continue;
+    if (!sample.defined() || sample.sizes() != smallest.shape_of(result.dims)) return nullptr;
+    const Shape shape = signature->shape_of(result.dims);
+    recipe.strides.back() = product(shape) == 0 ? dense_strides(shape, {}) : strides_like(sample, shape, false);
+    call.results.back() = Type{from_aten(sample.scalar_type()), shape, order_of(shape, recipe.strides.back())};
+  }
+  if (!fit_targets(call, arguments)) return nullptr;
+  recipe.call = std::make_shared<const Call>(std::move(call));
+  return std::make_shared<const Recipe>(std::move(recipe));
+}
+
+}  // namespace tutti

@@ -1,0 +1,236 @@
+#include "backend/recorder.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+#include <utility>
+
+#include "backend/autograd_state.h"
+#include "backend/launch.h"
+#include "tutti/error.h"
+
+namespace tutti {
+namespace {
+
+// Past a soft bound, work launches at the next place where a loop is likely to repeat. Past the hard one, at once.
+constexpr size_t kSoftOps = 4096;
+constexpr int64_t kSoftBytes = int64_t{64} << 20;
+constexpr size_t kHardOps = 65536;
+constexpr int64_t kHardBytes = int64_t{1} << 30;
+
+/// One run executes while the next waits and a third is recorded.
+constexpr size_t kRunsInFlight = 2;
+
+constexpr double kExitSeconds = 10;
+
+}  // namespace
+
+Recording::Recording(Recorder& recorder) : recorder_(recorder), in_backward_(in_backward_pass()) {}
+
+c10::SmallVector<ValueRef, 2> Recording::append(PendingOp op) {
+  for (const auto& type : op.call->results) {
+    op.outputs.push_back(type ? std::make_shared<Value>(Value{.type = {op.call, &*type}}) : nullptr);
+  }
+  op.in_backward = in_backward_;
+  auto outputs = op.outputs;
+  recorder_.tape_.append(std::move(op));
+  if (in_backward_) {
+    recorder_.tape_.mark_boundary();
+    recorder_.after_backward_ = true;
+    recorder_.in_forward_ = false;
+  }
+  return outputs;
+}
+
+ValueRef Recording::emit(const char* op, std::initializer_list<Arg> args, std::initializer_list<ValueRef> inputs,
+                         const Type& result, std::optional<Number> number) {
+  PendingOp pending{.call = own_call(op, args, result), .inputs = inputs};
+  if (number) pending.numbers.push_back(*number);
+  return append(std::move(pending)).front();
+}
+
+void Recording::store(Cell& cell, ValueRef value, bool computed) {
+  if (cell.value && cell.value != value && !value->resident && *cell.value->type == *value->type) {
+    value->predecessor = cell.value->serial;
+    if (computed && recorder_.after_backward_ && !in_backward_ && !c10::GradMode::is_enabled()) {
+      value->is_update = true;
+      recorder_.updates_pending_ = true;
+      recorder_.tape_.mark_boundary();
+    }
+  }
+  cell.value = std::move(value);
+}
+
+Recorder& Recorder::get() {
+  if (in_forked_child()) {
+    throw Error(
+        "a forked process cannot use its parent's pool. Keep the tensors of DataLoader workers on the CPU, or start "
+        "processes with the 'spawn' method.");
+  }
+  static auto* const recorder = new Recorder;
+  return *recorder;
+}
+
+const Config& Recorder::config() {
+  if (!config_) config_ = resolve(settings_);
+  return *config_;
+}
+
+Pool& Recorder::started_pool() {
+  if (!pool_) {
+    pool_ = std::make_shared<Pool>(config().devices);
+    watch_for_forks();
+    [[maybe_unused]] static const int registered = std::atexit(shut_down);
+  }
+  return *pool_;
+}
+
+std::shared_ptr<Pool> Recorder::pool() {
+  const std::scoped_lock lock(mutex_);
+  started_pool();
+  return pool_;
+}
+
+void Recorder::launch(std::vector<PendingOp> ops, const char* why) {
+  if (tape_.size() == 0) {
+    uploaded_bytes_ = 0;
+    updates_pending_ = false;
+  }
+  if (ops.empty()) return;
+  if (config().debug >= 2) std::cerr << "tutti: launching " << ops.size() << " nodes, because " << why << '\n';
+  tutti::launch(std::move(ops), started_pool(), config());
+  launched_ = true;
+}
+
+void Recorder::launch_to_boundary(const char* why) {
+  updates_pending_ = false;
+  uploaded_bytes_ = 0;
+  launch(tape_.take_to_boundary(), why);
+}
+
+bool Recorder::over_soft_bound() const { return tape_.size() >= kSoftOps || uploaded_bytes_ >= kSoftBytes; }
+
+void Recorder::leave(std::unique_lock<std::mutex>& lock) {
+  if (!std::exchange(launched_, false)) return;
+  const std::shared_ptr<Pool> pool = pool_;
+  const double timeout = config().timeout_seconds;
+  lock.unlock();
+  pool->executor().wait_until_at_most(kRunsInFlight, timeout);
+  raise_any_failure(*pool, timeout);
+}
+
+void Recorder::raise_any_failure(Pool& pool, double timeout) {
+  if (!pool.executor().has_failure()) return;
+  {
+    // What was recorded before the user could know of the error is dealt with under it, so that the next step is clean.
+    const std::scoped_lock lock(mutex_);
+    launch(tape_.take_all(), "an error is being reported");
+    launched_ = false;
+  }
+  pool.executor().wait_until_at_most(0, timeout);
+  if (const auto failure = pool.executor().take_failure()) failure->raise();
+}
+
+void Recorder::record(bool tracked, c10::function_ref<void(Recording&)> body) {
+  std::unique_lock lock(mutex_);
+  started_pool();
+  Recording recording(*this);
+  if (tracked && !recording.in_backward_) {
+    if (after_backward_ && (updates_pending_ || over_soft_bound())) launch_to_boundary("a new forward pass begins");
+    after_backward_ = false;
+    in_forward_ = true;
+  }
+  body(recording);
+  if (tape_.size() >= kHardOps) launch(tape_.take_all(), "too many ops are pending");
+  leave(lock);
+}
+
+std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>(Recording&)> choose) {
+  std::unique_lock lock(mutex_);
+  started_pool();
+  Recording recording(*this);
+  std::vector<ValueRef> values = choose(recording);
+  if (std::ranges::any_of(values, [](const ValueRef& value) { return !value->resident; })) {
+    // Without an optimizer hook, this keeps a step whose loss is read afterwards in one graph.
+    if (updates_pending_) launch_to_boundary("a value is read after an update");
+    launch(tape_.take_for(values), "a value is read");
+    launched_ = false;
+  }
+  const std::shared_ptr<Pool> pool = pool_;
+  const double timeout = config().timeout_seconds;
+  lock.unlock();
+  for (const ValueRef& value : values) pool->executor().wait_for(*value->resident, timeout);
+  if (!values.empty()) raise_any_failure(*pool, timeout);
+  return values;
+}
+
+void Recorder::before_upload(int64_t bytes) {
+  std::unique_lock lock(mutex_);
+  if (uploaded_bytes_ >= kHardBytes || (over_soft_bound() && !in_forward_ && !in_backward_pass())) {
+    launch(tape_.take_all(), "much is pending and more is uploaded");
+  }
+  uploaded_bytes_ += bytes;
+  leave(lock);
+}
+
+void Recorder::flush(const char* why) {
+  std::unique_lock lock(mutex_);
+  launch(tape_.take_all(), why);
+  leave(lock);
+}
+
+std::shared_ptr<Pool> Recorder::idle_pool() {
+  std::unique_lock lock(mutex_);
+  started_pool();
+  std::shared_ptr<Pool> pool = pool_;
+  const double timeout = config().timeout_seconds;
+  lock.unlock();
+  pool->executor().wait_until_at_most(0, timeout);
+  return pool;
+}
+
+void Recorder::synchronize() {
+  std::unique_lock lock(mutex_);
+  if (!pool_) return;
+  launch(tape_.take_all(), "of synchronize()");
+  launched_ = false;
+  const double timeout = config().timeout_seconds;
+  lock.unlock();
+  raise_any_failure(*idle_pool(), timeout);
+}
+
+void Recorder::configure(const Settings& changes) {
+  std::unique_lock lock(mutex_);
+  const Config wanted = resolve(merged(settings_, changes));
+  // Pending work runs under the settings that it was recorded under, and nothing may be left on a pool that goes.
+  while (pool_ && (wanted.devices != config().devices || wanted.strategy != config().strategy)) {
+    lock.unlock();
+    synchronize();
+    lock.lock();
+    if (pool_ && pool_->executor().idle()) break;
+  }
+  if (pool_ && wanted.devices != config().devices) pool_ = std::make_shared<Pool>(wanted.devices);
+  settings_ = merged(settings_, changes);
+  config_ = wanted;
+}
+
+void Recorder::shut_down() noexcept {
+  static std::atomic<bool> done = false;
+  if (in_forked_child() || done.exchange(true)) return;
+  try {
+    Recorder& recorder = get();
+    std::unique_lock lock(recorder.mutex_);
+    const std::shared_ptr<Pool> pool = recorder.pool_;
+    if (!pool) return;
+    const double timeout = std::min(kExitSeconds, recorder.config().timeout_seconds);
+    lock.unlock();
+    pool->executor().wait_until_at_most(0, timeout);
+    if (const auto failure = pool->executor().take_failure()) failure->raise("an error was never read: ");
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,98 @@
+// The one owner of tutti's global state: the settings, the pool and the tape. It decides when work launches.
+//
+// Its lock is never held while waiting, and nothing under it copies or drops a user's tensor, since either may take
+// Python's global lock.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <initializer_list>
+#include <mutex>
+#include <span>
+
+#include "backend/tape.h"
+#include "runtime/pool.h"
+
+namespace tutti {
+
+class Recorder;
+
+/// The right to read and write cells and to append ops. It exists only under the recorder's lock.
+class Recording {
+ public:
+  /// Fills in the op's outputs, and returns them.
+  c10::SmallVector<ValueRef, 2> append(PendingOp op);
+
+  /// Appends one of tutti's own nodes. `number` is its slot 0.
+  ValueRef emit(const char* op, std::initializer_list<Arg> args, std::initializer_list<ValueRef> inputs,
+                const Type& result, std::optional<Number> number = std::nullopt);
+
+  /// `computed` is false for a constant, which is no sign of an optimizer at work.
+  void store(Cell& cell, ValueRef value, bool computed = true);
+
+ private:
+  friend class Recorder;
+  explicit Recording(Recorder& recorder);
+
+  Recorder& recorder_;
+  bool in_backward_;
+};
+
+class Recorder {
+ public:
+  /// Throws in a forked child.
+  static Recorder& get();
+
+  /// `tracked` says that autograd is tracking this op, and so that a forward pass is under way.
+  void record(bool tracked, c10::function_ref<void(Recording&)> body);
+
+  /// Launches what the values from `choose` need, waits for them, and returns them ready. Throws any deferred error.
+  std::vector<ValueRef> compute(c10::function_ref<std::vector<ValueRef>(Recording&)> choose);
+
+  /// Says that `bytes` are about to be uploaded, which is often where a loop begins again.
+  void before_upload(int64_t bytes);
+
+  /// Launches all that is pending, and waits only if the devices have fallen behind.
+  void flush(const char* why);
+
+  void synchronize();
+  void configure(const Settings& changes);
+
+  /// Starts the pool if it has not started.
+  std::shared_ptr<Pool> pool();
+
+  /// The pool, once all that was launched is done.
+  std::shared_ptr<Pool> idle_pool();
+
+  /// For the end of the process: waits briefly for what was launched, and prints any error that was never read.
+  static void shut_down() noexcept;
+
+ private:
+  friend class Recording;
+  Recorder() = default;
+
+  // These need the lock.
+  const Config& config();
+  Pool& started_pool();
+  void launch(std::vector<PendingOp> ops, const char* why);
+  void launch_to_boundary(const char* why);
+  bool over_soft_bound() const;
+
+  /// Releases the lock, holds the caller back if it has just launched, and throws any error that is already known.
+  void leave(std::unique_lock<std::mutex>& lock);
+  void raise_any_failure(Pool& pool, double timeout);
+
+  std::mutex mutex_;
+  Settings settings_;
+  std::optional<Config> config_;
+  std::shared_ptr<Pool> pool_;
+  Tape tape_;
+  int64_t uploaded_bytes_ = 0;
+  bool launched_ = false;
+  /// A backward pass has been recorded since the last forward one, so an untracked write is an update.
+  bool after_backward_ = false;
+  bool in_forward_ = false;
+  bool updates_pending_ = false;
+};
+
+}  // namespace tutti

@@ -1,0 +1,76 @@
+#include "backend/tape.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tutti {
+
+void Tape::mark_boundary() {
+  for (size_t i = ops_.size(); i-- > 0 && !ops_[i].before_boundary;) ops_[i].before_boundary = true;
+}
+
+void Tape::drop_dead_ops() {
+  // From the end, so that what only a dead op read is dead in its turn.
+  for (size_t i = ops_.size(); i-- > 0;) {
+    if (std::ranges::all_of(ops_[i].outputs, [](const ValueRef& output) { return output.use_count() <= 1; }))
+      ops_[i] = {};
+  }
+  std::erase_if(ops_, [](const PendingOp& op) { return op.call == nullptr; });
+}
+
+template <typename Predicate>
+std::vector<PendingOp> Tape::take_if(Predicate predicate) {
+  std::vector<PendingOp> taken;
+  taken.reserve(ops_.size());
+  for (PendingOp& op : ops_) {
+    if (predicate(op)) taken.push_back(std::exchange(op, {}));
+  }
+  std::erase_if(ops_, [](const PendingOp& op) { return op.call == nullptr; });
+  return taken;
+}
+
+std::vector<PendingOp> Tape::take_all() {
+  drop_dead_ops();
+  std::vector<PendingOp> taken;
+  taken.reserve(ops_.size());
+  taken.swap(ops_);
+  return taken;
+}
+
+std::vector<PendingOp> Tape::take_to_boundary() {
+  drop_dead_ops();
+  return take_if([](const PendingOp& op) { return op.before_boundary; });
+}
+
+std::vector<PendingOp> Tape::take_for(std::span<const ValueRef> values) {
+  drop_dead_ops();
+  const auto need = [](const ValueRef& value) {
+    if (value && !value->resident) value->needed = true;
+  };
+  const auto is_needed = [](const PendingOp& op) {
+    return std::ranges::any_of(op.outputs, [](const ValueRef& output) { return output && output->needed; });
+  };
+  std::ranges::for_each(values, need);
+  for (size_t i = ops_.size(); i-- > 0;) {
+    if (is_needed(ops_[i])) std::ranges::for_each(ops_[i].inputs, need);
+  }
+  return take_if(is_needed);
+}
+
+std::shared_ptr<const Call> own_call(const char* op, std::span<const Arg> args, const Type& result) {
+  static auto* const calls = new LruCache<std::shared_ptr<const Call>>(size_t{1} << 14);
+  static auto* const key = new Key;
+  key->clear();
+  key->add_text(op);
+  key->add_type(result);
+  // An op's tensors and slots are always in the same places, so only its integers can differ.
+  for (const Arg& arg : args) {
+    if (const auto* list = std::get_if<Ints>(&arg.value)) key->add_list(*list);
+    if (const auto* one = std::get_if<int64_t>(&arg.value)) key->add(*one);
+  }
+  if (const auto* known = calls->find(*key)) return *known;
+  return calls->insert(
+      *key, std::make_shared<const Call>(Call{.node = {op, {args.begin(), args.end()}}, .results = {result}}));
+}
+
+}  // namespace tutti

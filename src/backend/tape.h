@@ -1,0 +1,50 @@
+// The ops that have been recorded and not yet launched.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <span>
+#include <vector>
+
+#include "backend/value.h"
+#include "graph/key.h"
+
+namespace tutti {
+
+struct PendingOp {
+  std::shared_ptr<const Call> call;
+  c10::SmallVector<ValueRef, 4> inputs{};
+  /// Null for a result that is undefined.
+  c10::SmallVector<ValueRef, 2> outputs{};
+  c10::SmallVector<Number, 2> numbers{};
+  bool in_backward = false;
+  /// It belongs to a backward pass or an update, or came before one.
+  bool before_boundary = false;
+};
+
+class Tape {
+ public:
+  void append(PendingOp op) { ops_.push_back(std::move(op)); }
+  size_t size() const { return ops_.size(); }
+
+  /// Marks the end of a backward pass or an update: a good place to cut.
+  void mark_boundary();
+
+  /// Each of these removes ops from the tape and returns those whose results are still held, in order.
+  std::vector<PendingOp> take_all();
+  std::vector<PendingOp> take_to_boundary();
+  std::vector<PendingOp> take_for(std::span<const ValueRef> values);
+
+ private:
+  void drop_dead_ops();
+
+  template <typename Predicate>
+  std::vector<PendingOp> take_if(Predicate predicate);
+
+  std::vector<PendingOp> ops_;
+};
+
+/// The call of one of tutti's own nodes, which has one result. Cached; needs the recorder's lock.
+std::shared_ptr<const Call> own_call(const char* op, std::span<const Arg> args, const Type& result);
+
+}  // namespace tutti

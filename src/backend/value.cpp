@@ -1,0 +1,85 @@
+#include "backend/value.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <utility>
+
+#include "tutti/error.h"
+
+namespace tutti {
+namespace {
+
+std::atomic<bool> forked = false;
+
+/// Takes no lock of the recorder's, since any thread may drop a tensor at any time.
+void delete_cell(void* cell) {
+  if (!forked) delete static_cast<Cell*>(cell);
+}
+
+/// Libraries compare address ranges to find tied weights, so each storage gets its own. They lie where no process can
+/// map memory: code that reads through one faults, and never sees wrong data.
+void* unique_address(size_t bytes) {
+  constexpr uint64_t kBase = uint64_t{1} << 62;
+  constexpr uint64_t kAlignment = 512;
+  static std::atomic<uint64_t> used = 0;
+  const uint64_t offset = used.fetch_add((bytes / kAlignment + 1) * kAlignment) % (kBase / 2);
+  return reinterpret_cast<void*>(kBase + offset);  // NOLINT(performance-no-int-to-ptr)
+}
+
+class CellAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    return {bytes == 0 ? nullptr : unique_address(bytes), new Cell, delete_cell, {c10::kPrivateUse1, 0}};
+  }
+
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
+    throw Error("a tutti tensor has no memory to copy directly. Use clone().");
+  }
+};
+
+}  // namespace
+
+int64_t Call::next_id() {
+  static std::atomic<int64_t> last = 0;
+  return ++last;
+}
+
+uint64_t Value::next_serial() {
+  static std::atomic<uint64_t> last = 0;
+  return last.fetch_add(1, std::memory_order_relaxed) + 1;
+}
+
+ValueRef value_of(std::shared_ptr<Resident> resident) {
+  auto type = std::make_shared<const Type>(resident->type());
+  return std::make_shared<Value>(Value{.type = std::move(type), .resident = std::move(resident)});
+}
+
+Cell& cell_of(const c10::Storage& storage) {
+  Cell* cell = storage ? storage.data_ptr().cast_context<Cell>(delete_cell) : nullptr;
+  if (cell == nullptr) {
+    throw Error("this tensor's memory is not tutti's, as with from_blob or DLPack. Make it on the CPU and move it.");
+  }
+  return *cell;
+}
+
+c10::Allocator* cell_allocator() {
+  static auto* const allocator = new CellAllocator;
+  return allocator;
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  c10::DataPtr moved = cell_allocator()->allocate(bytes);
+  if (bytes > 0) *static_cast<Cell*>(moved.get_context()) = std::move(cell_of(storage));
+  storage.set_data_ptr_noswap(std::move(moved));
+  storage.set_nbytes(bytes);
+}
+
+bool in_forked_child() { return forked; }
+
+void watch_for_forks() {
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+}
+
+}  // namespace tutti

@@ -1,0 +1,69 @@
+// What the recorder's tensors are made of.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "graph/graph.h"
+#include "runtime/resident.h"
+
+namespace tutti {
+
+/// An op with its constant arguments and the types of its results. Immutable, and shared by all calls that are alike.
+struct Call {
+  /// Stands for everything below in a plan's key.
+  int64_t id = next_id();
+  /// Its inputs and its slots count from 0, and it has no outputs.
+  Node node;
+  /// None for a result that is undefined.
+  std::vector<std::optional<Type>> results;
+
+  static int64_t next_id();
+};
+
+/// The contents of a storage at one time. The recorder's lock guards it.
+///
+/// Holding one keeps it alive: a pending op whose results nobody holds never runs, and a launch may overwrite a value
+/// that nobody else holds.
+struct Value {
+  std::shared_ptr<const Type> type;
+  /// Null until it is launched.
+  std::shared_ptr<Resident> resident{};
+  uint64_t serial = next_serial();
+  /// The serial of the value that it took the place of in its storage, or 0.
+  uint64_t predecessor = 0;
+  bool is_update = false;
+  bool is_parameter = false;
+  /// Scratch for the launch that is being put together.
+  bool needed = false;
+  ValueId id = kNoValue;
+
+  static uint64_t next_serial();
+};
+using ValueRef = std::shared_ptr<Value>;
+
+ValueRef value_of(std::shared_ptr<Resident> resident);
+
+/// What a tutti storage holds in place of memory. Its value is dense, and fills the storage from its start.
+struct Cell {
+  /// Null until something is written.
+  ValueRef value;
+};
+
+/// Throws unless the storage is tutti's own.
+Cell& cell_of(const c10::Storage& storage);
+
+/// The allocator of tutti's storages. Their addresses are distinct, but point to no memory.
+c10::Allocator* cell_allocator();
+
+/// Changes the storage's size and keeps its contents.
+void resize_storage(const c10::Storage& storage, size_t bytes);
+
+/// True in a process that was forked from one whose pool had started. It has none of the pool's threads.
+bool in_forked_child();
+void watch_for_forks();
+
+}  // namespace tutti

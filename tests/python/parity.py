@@ -1,0 +1,44 @@
+"""Helpers that hold tutti against stock PyTorch on the CPU."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import tutti
+
+
+def on_cpu(tree):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
+
+
+def assert_matches_cpu(program, rtol=1e-6, atol=1e-8):
+    """`program(device)` gives the same tensors, in any nesting of lists and dicts, on both devices."""
+    results = {}
+    for device in ("cpu", "tutti"):
+        torch.manual_seed(0)
+        results[device] = on_cpu(program(device))
+    torch.testing.assert_close(results["tutti"], results["cpu"], rtol=rtol, atol=atol, equal_nan=True)
+
+
+def shares():
+    """Each device's share of the arithmetic since the stats were reset."""
+    flops = [device["flops"] for device in tutti.stats()["devices"]]
+    return [each / sum(flops) for each in flops]
+
+
+def assert_split(least=0.1):
+    """The batch was split, every op had a rule, and every device did at least this share of the work."""
+    stats = tutti.stats()
+    assert stats["unsplit_ops"] == {}
+    assert stats["strategy"] == ("data" if len(stats["devices"]) > 1 else "single")
+    assert min(shares()) >= least
+
+
+def run_script(source, *args, **variables):
+    """Runs Python source in a new process, with these environment variables added."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=120, check=False)
