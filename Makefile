@@ -21,7 +21,7 @@ $(if $(WERROR),@$(call LOCK,$(1)) $(BIN)/cmake -S . -B $(1) -DTUTTI_WERROR=$(WER
 @$(call LOCK,$(1)) $(BIN)/ninja -C $(1) -j $(JOBS) $(2)
 endef
 
-.PHONY: setup build test test-cpp test-python test-sanitize lint format demo bench clean help
+.PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models lint format demo bench clean help
 .NOTPARALLEL:
 
 setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
@@ -41,6 +41,16 @@ test-python: build
 test-sanitize: build/sanitize/build.ninja ## run the LibTorch-free tests under ASan and UBSan
 	$(call compile,build/sanitize,plain_tests)
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+
+test-ops: setup ## compare every sample of PyTorch's OpInfo database with the CPU
+	$(BIN)/python -m pytest tests/python/test_opinfo.py --all-samples $(ARGS)
+
+test-programs: setup ## compare 10,000 random programs with the CPU
+	$(BIN)/python -m pytest tests/python/test_random_programs.py --programs 10000 $(ARGS)
+
+test-models: setup ## train models from torchvision, transformers and diffusers; installs them and downloads one
+	$(BIN)/python -m pip install --disable-pip-version-check --quiet -r tests/models/requirements.txt
+	$(BIN)/python -m pytest tests/models $(ARGS)
 
 lint: build/build.ninja ## check formatting, types, the direction of includes, and clang-tidy's rules
 	$(BIN)/ruff check .

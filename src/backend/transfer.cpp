@@ -84,7 +84,7 @@ void copy_tensor(const at::Tensor& to, const at::Tensor& from) {
   }
   if (!at::is_expandable_to(from.sizes(), to.sizes())) {
     const Ints both = at::infer_size(to.sizes(), from.sizes());
-    TORCH_CHECK(false, "output with shape ", to.sizes(), " doesn't match the broadcast shape ", both);
+    TORCH_CHECK(false, "output with shape ", to.sizes(), " doesn't match the broadcast shape ", at::IntArrayRef(both));
   }
   if (to.numel() == 0) return;
   if (!is_tutti(from)) return upload(to, from);

@@ -3,6 +3,13 @@ import torch
 
 import tutti
 
+pytest.register_assert_rewrite("parity")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-samples", action="store_true", help="run every OpInfo sample, in several dtypes")
+    parser.addoption("--programs", type=int, default=200, help="how many random programs to compare with the CPU")
+
 
 @pytest.fixture(autouse=True)
 def pool():

@@ -1,0 +1,147 @@
+"""What launches work, what is planned again, and what stays in memory."""
+
+import json
+
+import pytest
+import torch
+from parity import assert_matches_cpu, run_script
+from torch import nn, optim
+from workloads import descend, mlp
+
+import tutti
+
+
+def graphs_run():
+    return tutti.stats()["graphs_run"]
+
+
+def test_recording_runs_nothing_and_a_read_runs_only_what_it_needs():
+    x = torch.ones(64, 64).to("tutti")
+    cheap, costly = x + 1, x @ x
+    assert graphs_run() == 0
+    assert cheap[0, 0].item() == 2
+    assert sum(device["flops"] for device in tutti.stats()["devices"]) < 64**3
+    assert costly[0, 0].item() == 64
+    assert cheap[1, 1].item() == 2
+    assert graphs_run() == 2
+
+
+def test_a_dropped_result_is_never_computed():
+    torch.ones(4, device="tutti").exp()
+    tutti.synchronize()
+    assert graphs_run() == 0
+
+
+def test_an_upload_copies_at_the_call():
+    host = torch.zeros(5)
+    doubled = host.to("tutti", non_blocking=True) * 2
+    host += 1
+    assert doubled.tolist() == [0] * 5
+
+
+@pytest.mark.parametrize("read", [False, True])
+def test_a_step_is_one_graph_with_or_without_an_optimizer(read):
+    model = mlp(5, 8, 3).to("tutti")
+    sgd = optim.SGD(model.parameters(), lr=0.1)
+
+    def by_hand():
+        with torch.no_grad():
+            for p in model.parameters():
+                p -= 0.1 * p.grad
+
+    for update in (sgd.step, by_hand):
+        tutti.reset_stats()
+        for _ in range(10):
+            model.zero_grad()
+            loss = model(torch.randn(6, 5).to("tutti")).square().mean()
+            loss.backward()
+            update()
+            if read:
+                loss.item()
+        tutti.synchronize()
+        assert graphs_run() == 10
+        assert tutti.stats()["plans_built"] <= 3
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_long_loop_with_no_step_launches_by_itself_and_repeats_its_plans(backward):
+    model = mlp(5, 8, 3).to("tutti")
+    total = torch.zeros((), device="tutti")
+    for _ in range(3000):
+        with torch.set_grad_enabled(backward):
+            loss = model(torch.ones(6, 5).to("tutti")).sum()
+        if backward:
+            loss.backward()
+        total += loss.detach()
+    assert graphs_run() >= 4
+    assert tutti.stats()["plans_built"] <= 3
+    torch.testing.assert_close(total.cpu(), 3000 * loss.detach().cpu(), rtol=1e-3, atol=0)
+
+
+def test_new_shapes_reuse_the_strategy(float64):
+    def program(device):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True).to(device)
+        adam = optim.Adam(layer.parameters(), eps=1e-3)
+        for index, (rows, length) in enumerate([(6, 5)] * 3 + [(6, 9), (6, 4), (5, 7), (2, 11)]):
+            if index == 3:
+                tutti.reset_stats()
+            descend(layer(torch.randn(rows, length, 8).to(device)).sin().mean(), adam)
+        return layer.state_dict()
+
+    assert_matches_cpu(program)
+    stats = tutti.stats()
+    assert (stats["plans_built"], stats["strategies_searched"], stats["strategy"]) == (4, 0, "data")
+
+
+def test_the_plan_cache_is_bounded():
+    def plans_for(lengths):
+        tutti.reset_stats()
+        for length in lengths:
+            torch.ones(length, device="tutti").sum().item()
+        return tutti.stats()["plans_built"]
+
+    assert plans_for(range(2, 1002)) >= 900
+    assert plans_for(range(902, 1002)) == 0
+    assert plans_for(range(2, 102)) == 100
+
+
+def test_auto_keeps_small_work_on_one_device():
+    tutti.configure(strategy="auto")
+    for rows, strategy in ((4, "single"), (512, "data")):
+        model = mlp(128, 128, 128).to("tutti")
+        descend(model(torch.randn(rows, 128).to("tutti")).sum(), optim.SGD(model.parameters()))
+        assert tutti.stats()["strategy"] == strategy
+
+
+def test_memory_is_flat_and_a_steady_step_takes_no_fresh_pages():
+    result = run_script(
+        """
+        import json, resource, torch, tutti
+
+        def usage():
+            resident_pages = int(open("/proc/self/statm").read().split()[1])
+            return resident_pages * resource.getpagesize(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 8)).to("tutti")
+        adam = torch.optim.Adam(model.parameters())
+        x, growth = torch.randn(64, 256), []
+        for read in (True, False):
+            for step in range(2100):
+                if step == 100:
+                    before = usage()
+                adam.zero_grad()
+                loss = model(x.to("tutti")).square().mean()
+                loss.backward()
+                adam.step()
+                if read:
+                    loss.item()
+            growth.append([now - then for now, then in zip(usage(), before)])
+        print(json.dumps(growth))
+        """,
+        TUTTI_DEVICES="2xcpu",
+        TUTTI_STRATEGY="data",
+    )
+    assert result.returncode == 0, result.stderr
+    for grown_bytes, page_faults in json.loads(result.stdout):
+        assert grown_bytes < 4 << 20
+        assert page_faults < 2000
