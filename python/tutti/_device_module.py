@@ -11,6 +11,8 @@ _Device = torch.device | str | int | None
 default_generator = _C.default_generator()
 default_generators = (default_generator,)
 _is_in_bad_fork = _C.in_bad_fork
+# Activation checkpointing replays the generator only of a device that has this set.
+_initialized = True
 
 
 class device(nullcontext[None]):
@@ -51,6 +53,13 @@ def manual_seed(seed: int) -> None:
 manual_seed_all = manual_seed
 
 
+def seed() -> None:
+    default_generator.seed()
+
+
+seed_all = seed
+
+
 def initial_seed() -> int:
     return default_generator.initial_seed()
 
@@ -61,6 +70,19 @@ def get_rng_state(device: _Device = None) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
     default_generator.set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    (state,) = new_states
+    set_rng_state(state)
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
