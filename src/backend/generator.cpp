@@ -1,5 +1,6 @@
 #include "backend/generator.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/PhiloxRNGEngine.h>
 #include <ATen/core/TensorBase.h>
@@ -13,7 +14,8 @@ namespace {
 
 class Generator final : public c10::GeneratorImpl {
  public:
-  Generator() : GeneratorImpl({c10::kPrivateUse1, 0}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  /// With the device's own key, it would draw ops on CPU tensors into this backend.
+  Generator() : GeneratorImpl({c10::kPrivateUse1, 0}, c10::DispatchKeySet(c10::DispatchKey::CustomRNGKeyId)) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   uint64_t current_seed() const override { return state_[0]; }
@@ -63,10 +65,11 @@ const at::Generator& default_generator() {
 
 uint64_t draw_seed(const std::optional<at::Generator>& generator) {
   const at::Generator& chosen = generator && generator->defined() ? *generator : default_generator();
-  TORCH_CHECK(chosen.device().is_privateuseone(), "Expected a 'tutti' device type for generator but found '",
-              chosen.device().type(), "'");
+  TORCH_CHECK(chosen.device().is_privateuseone() || chosen.device().is_cpu(),
+              "Expected a 'tutti' or 'cpu' device type for generator but found '", chosen.device().type(), "'");
   c10::GeneratorImpl& impl = *chosen.unsafeGetGeneratorImpl();
   const std::scoped_lock lock(impl.mutex_);
+  if (chosen.device().is_cpu()) return chosen.get<at::CPUGeneratorImpl>()->random64();
   at::Philox4_32 mixer(impl.current_seed(), impl.get_offset());
   impl.set_offset(impl.get_offset() + 1);
   const uint64_t high = mixer();

@@ -4,6 +4,7 @@
 #include <ATen/ScalarOps.h>
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 #include "runtime/tensors.h"
@@ -42,6 +43,18 @@ std::optional<c10::IValue> constant_of(const c10::Argument& argument, const ArgV
         }
       },
       value);
+}
+
+/// ATen's own seeding uses only 32 bits, so that two of a long run's ops would often draw the same numbers.
+at::Generator seeded_generator(uint64_t seed) {
+  at::Generator generator = at::detail::createCPUGenerator(seed);
+  auto* const impl = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = impl->engine();
+  at::mt19937_data_pod data = engine.data();
+  std::seed_seq{seed & 0xFFFFFFFF, seed >> 32}.generate(data.state_.begin(), data.state_.end());
+  engine.set_data(data);
+  impl->set_engine(engine);
+  return generator;
 }
 
 }  // namespace
@@ -83,7 +96,7 @@ c10::IValue map_tensors(const c10::IValue& value, c10::function_ref<at::Tensor(c
 
 c10::IValue argument_for(const Slot& slot, const Number& number) {
   if (slot.form == Slot::Form::kScalar) return to_aten(number);
-  if (slot.form == Slot::Form::kGenerator) return at::detail::createCPUGenerator(std::get<uint64_t>(number));
+  if (slot.form == Slot::Form::kGenerator) return seeded_generator(std::get<uint64_t>(number));
   at::Tensor tensor = at::detail::scalar_tensor_static(to_aten(number), to_aten(slot.dtype), at::kCPU);
   if (slot.form == Slot::Form::kWrappedNumber) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
   return tensor;
