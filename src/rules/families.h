@@ -15,7 +15,11 @@ void add_loss_rules(RuleTable& table);
 void add_matmul_rules(RuleTable& table);
 void add_norm_rules(RuleTable& table);
 void add_pointwise_rules(RuleTable& table);
+void add_pooling_rules(RuleTable& table);
+void add_rearranging_rules(RuleTable& table);
 void add_reduction_rules(RuleTable& table);
+void add_resampling_rules(RuleTable& table);
+void add_row_rules(RuleTable& table);
 void add_view_rules(RuleTable& table);
 
 }  // namespace tutti

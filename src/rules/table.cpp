@@ -32,7 +32,11 @@ const RuleTable& rule_table() {
              add_matmul_rules,
              add_norm_rules,
              add_pointwise_rules,
+             add_pooling_rules,
+             add_rearranging_rules,
              add_reduction_rules,
+             add_resampling_rules,
+             add_row_rules,
              add_view_rules,
          }) {
       add(*built);

@@ -1,5 +1,6 @@
 // BatchNorm, with the statistics of the whole batch however that is split.
 #include "rules/families.h"
+#include "rules/families/shapes.h"
 
 namespace tutti {
 namespace {
@@ -68,7 +69,7 @@ void rewrite_train(Rewriter& r) {
 }
 
 void backward(Sketch& s) {
-  const std::vector<bool>& wanted = s.flags("output_mask");
+  const std::vector<bool> wanted = output_mask(s, 3);
   const Dims input = normalised(s, s.flag("train") && wanted[0] ? Split::kRewritten : Split::kAny);
   s.match("grad_out", input);
   for (const char* name : {"save_mean", "save_invstd"}) {
@@ -83,11 +84,17 @@ void backward(Sketch& s) {
 /// The gradients of the weight and the bias are the two sums that the input's gradient needs:
 /// dx = (dy - dbias / n - (x - mean) * invstd * dweight / n) * invstd * weight
 void rewrite_backward(Rewriter& r) {
-  const auto sums = r.call_again({{"output_mask", std::vector{false, true, true}}}, r.type("save_mean").dtype);
+  const DType dtype = widened(r.type("input").dtype);
+  const auto wide = [&](Value value) { return r.convert(value, dtype); };
+  // The kernel gives the sums in the dtype of the parameters, and 16 bits might not hold them.
+  Rewriter::Args changes{{"output_mask", std::vector{false, true, true}}};
+  for (const char* name : {"weight", "running_mean", "running_var", "save_mean", "save_invstd"}) {
+    changes.emplace_back(name, wide(r.input(name)));
+  }
+  const auto sums = r.call_again(changes, dtype);
   r.replace(1, sums[1]);
   r.replace(2, sums[2]);
 
-  const auto wide = [&](Value value) { return r.convert(value, widened(r.type("input").dtype)); };
   const auto times = [&](Value a, Value b) { return r.binary("aten::mul.Tensor", a, b); };
   const auto minus = [&](Value a, Value b) { return r.binary("aten::sub.Tensor", a, b); };
   Shape per_channel(r.rank("input"), 1);
@@ -95,8 +102,8 @@ void rewrite_backward(Rewriter& r) {
 
   const Value invstd = wide(r.input("save_invstd"));
   const Value mean = r.reshape(wide(r.input("save_mean")), per_channel);
-  const Value offset = r.reshape(r.divide(wide(sums[2]), count_of(r)), per_channel);
-  const Value slope = r.reshape(times(invstd, r.divide(wide(sums[1]), count_of(r))), per_channel);
+  const Value offset = r.reshape(r.divide(sums[2], count_of(r)), per_channel);
+  const Value slope = r.reshape(times(invstd, r.divide(sums[1], count_of(r))), per_channel);
   const Value scale = r.reshape(r.has("weight") ? times(invstd, wide(r.input("weight"))) : invstd, per_channel);
   const Value projection = times(minus(wide(r.input("input")), mean), slope);
   r.replace(0, times(minus(minus(wide(r.input("grad_out")), offset), projection), scale));
@@ -105,7 +112,7 @@ void rewrite_backward(Rewriter& r) {
 }  // namespace
 
 void add_batch_norm_rules(RuleTable& table) {
-  table.add("native_batch_norm", {.sketch = evaluate});
+  table.add("native_batch_norm _native_batch_norm_legit_no_training", {.sketch = evaluate});
   table.add("tutti::batch_norm", {.sketch = train, .rewrite = rewrite_train});
   table.add("native_batch_norm_backward", {.sketch = backward, .rewrite = rewrite_backward});
 }

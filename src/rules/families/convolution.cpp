@@ -1,5 +1,6 @@
 // Convolutions of any dimension, plain, grouped and transposed.
 #include "rules/families.h"
+#include "rules/families/shapes.h"
 
 namespace tutti {
 namespace {
@@ -18,10 +19,10 @@ ConvolutionDims convolution_dims(Sketch& s) {
   const bool transposed = s.flag("transposed");
 
   // The weight is (group x first) x second x kernel, where `first` is the output's channels unless it is transposed.
-  const Split channels = groups == 1 ? Split::kAny : Split::kNever;
-  const Dim group = s.fixed(groups);
-  const Dim first = s.factor(s.size("weight", 0) / groups, channels);
-  const Dim second = s.factor(s.size("weight", 1), channels);
+  const Dim group = s.factor(groups);
+  s.size_arg("groups", {group});
+  const Dim first = s.factor(s.size("weight", 0) / groups);
+  const Dim second = s.factor(s.size("weight", 1));
   const Dim batch = s.factor(s.size("input", 0));
   ConvolutionDims dims{.input = {batch, merged(group, transposed ? first : second)},
                        .weight = {merged(group, first), second},
@@ -57,12 +58,12 @@ void convolution(Sketch& s) {
 
 void convolution_backward(Sketch& s) {
   const ConvolutionDims dims = convolution_dims(s);
-  const std::vector<bool>& wanted = s.flags("output_mask");
+  const std::vector<bool> wanted = output_mask(s, 3);
   s.match("grad_output", dims.output);
   if (wanted[2]) {
     s.size_arg("bias_sizes", {dims.output[1]});
-    // Every piece of the input's channels would have the bias's whole gradient, where the batch's have partial ones.
-    s.fix(dims.input[1]);
+    // Every piece of a group's inputs would have the bias's whole gradient, where the batch's have partial ones.
+    s.fix(Dim{dims.input[1].back()});
   }
   s.result_if(wanted[0], dims.input);
   s.result_if(wanted[1], dims.weight);

@@ -1,5 +1,7 @@
-// Ops that look elements up by index.
+// Ops that read or write elements by index. An index may point anywhere, so the dimension that it points into stays
+// whole. The indices themselves split when they read, and when they add: then the results are partial sums.
 #include "rules/families.h"
+#include "rules/families/shapes.h"
 
 namespace tutti {
 namespace {
@@ -20,11 +22,134 @@ void embedding_backward(Sketch& s) {
   s.result({s.fixed(s.integer("num_weights")), features});
 }
 
+/// What some indices pick from `self`.
+struct Picked {
+  Dims self;
+  /// The dimensions of `elements` that come from the indices.
+  Dims indices;
+  Dims elements;
+};
+
+void read(Sketch& s, const Picked& picked) {
+  s.result(picked.elements);
+  s.flops(s.numel_of(picked.elements));
+}
+
+/// Where two indices are equal and don't add, the later one wins, which pieces could not tell.
+void write(Sketch& s, const Picked& picked, bool adds) {
+  if (adds) {
+    s.addend("self");
+  } else {
+    s.fix(picked.indices);
+  }
+  s.result(picked.self);
+}
+
+/// `self[:, index]`
+Picked pick_slices(Sketch& s) {
+  const int along = named_dim(s, "self");
+  const Dims self = take_rows(s, "self");
+  const Dims index = s.take("index");
+  require(index.size() <= 1);
+  return {self, index, replaced(self, along, index.empty() ? Dim{} : index[0])};
+}
+
+void write_slices(Sketch& s, bool adds) {
+  const Picked picked = pick_slices(s);
+  s.match("source", picked.elements);
+  write(s, picked, adds);
+}
+
+/// `self[i, index[i, j]]`. In any dimension, `index` may be shorter than the others, and then covers their beginning.
+Picked pick_elements(Sketch& s) {
+  const int along = named_dim(s, "self");
+  const Dims index = s.take("index", s.rank("self"));
+  const char* source = s.has("src") ? "src" : "index";
+  require(s.rank(source) == s.rank("self"));
+  Dims self = index;
+  Dims src = index;
+  for (int dim = 0; dim < s.rank("self"); ++dim) {
+    const int64_t size = s.size("index", dim);
+    const bool alike = s.size(source, dim) == size && (dim == along || s.size("self", dim) == size);
+    if (dim == along || !alike) self[dim] = s.fixed(s.size("self", dim));
+    if (alike) continue;
+    s.fix(index[dim]);
+    src[dim] = s.fixed(s.size(source, dim));
+  }
+  s.match("self", self);
+  s.match("src", src);
+  return {self, {index[along]}, index};
+}
+
+bool is_mask(const Type& index) { return index.dtype == DType::kBool || index.dtype == DType::kByte; }
+
+/// The positions in the list `indices` that are not `None`.
+std::vector<int> indexed_dims(const Sketch& s) {
+  const Operands& indices = s.tensors("indices");
+  std::vector<int> dims;
+  for (int dim = 0; dim < std::ssize(indices); ++dim) {
+    if (indices[dim].index >= 0) dims.push_back(dim);
+  }
+  require(!dims.empty() && std::ssize(indices) <= s.rank("self"));
+  return dims;
+}
+
+/// `self[a, :, b]`. As in NumPy, the indices' dimensions take the place of those that they point into if these are
+/// neighbours, and otherwise come first.
+Picked pick_advanced(Sketch& s) {
+  const std::vector<int> indexed = indexed_dims(s);
+  const Dims self = s.take("self");
+  Operands indices;
+  Dims rest = self;
+  for (const int dim : indexed) {
+    rest.erase(rest.begin() + dim - std::ssize(indices));
+    indices.push_back(s.tensors("indices")[dim]);
+    require(!is_mask(s.type(indices.back())));
+    s.fix(self[dim]);
+  }
+  const Dims together = s.broadcast_together(indices);
+  const bool neighbours = indexed.back() - indexed.front() + 1 == std::ssize(indexed);
+  rest.insert(rest.begin() + (neighbours ? indexed.front() : 0), together.begin(), together.end());
+  return {self, together, rest};
+}
+
+void index_put(Sketch& s) {
+  const bool is_number = std::get_if<Slot>(s.node().find("values")) != nullptr;
+  const std::vector<int> indexed = indexed_dims(s);
+  const Operand first = s.tensors("indices")[indexed.front()];
+  if (is_mask(s.type(first))) {
+    // One value serves however many elements the mask picks.
+    require(indexed.size() == 1 && (is_number || s.type("values").numel() == 1));
+    const Dims self = s.take("self");
+    s.match(first, part(self, indexed.front(), indexed.front() + s.rank(first)));
+    return s.result(self);
+  }
+  const Picked picked = pick_advanced(s);
+  if (!is_number) s.broadcast("values", picked.elements);
+  write(s, picked, s.flag("accumulate"));
+}
+
 }  // namespace
 
 void add_indexing_rules(RuleTable& table) {
-  table.add("embedding", {.sketch = embedding, .fallible = true});
-  table.add("embedding_dense_backward", {.sketch = embedding_backward, .fallible = true});
+  const auto add = [&](std::string_view names, void (*sketch)(Sketch&)) {
+    table.add(names, {.sketch = sketch, .fallible = true});
+  };
+  add("embedding", embedding);
+  add("embedding_dense_backward", embedding_backward);
+
+  add("index_select", [](Sketch& s) { read(s, pick_slices(s)); });
+  add("index_add", [](Sketch& s) { write_slices(s, true); });
+  add("index_copy index_reduce index_fill.int_Scalar index_fill.int_Tensor", [](Sketch& s) { write_slices(s, false); });
+
+  add("gather", [](Sketch& s) { read(s, pick_elements(s)); });
+  add("scatter_add", [](Sketch& s) { write(s, pick_elements(s), true); });
+  add("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two",
+      [](Sketch& s) { write(s, pick_elements(s), false); });
+
+  add("index.Tensor", [](Sketch& s) { read(s, pick_advanced(s)); });
+  add("index_put _index_put_impl", index_put);
+  add("take", [](Sketch& s) { s.result(s.take("index")); });
 }
 
 }  // namespace tutti

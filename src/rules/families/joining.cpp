@@ -11,6 +11,7 @@ void cat(Sketch& s) {
   require(!tensors.empty());
   Dims dims = s.factors(s.shape(tensors.front()));
   const int along = wrap_dim(s.integer("dim"), s.rank(tensors.front()));
+  s.fix(dims[along]);
   int64_t total = 0;
   for (const Operand tensor : tensors) {
     dims[along] = s.fixed(s.size(tensor, along));

@@ -9,29 +9,83 @@ constexpr int64_t kNone = 0;
 constexpr int64_t kMean = 1;
 constexpr int64_t kSum = 2;
 
-/// A loss of each element of `self` against the same element of `target`.
-void elementwise_loss(Sketch& s) {
-  const Dims dims = s.broadcast_all();
-  if (s.integer("reduction") == kNone) return s.result(dims);
-  s.limit(dims, Split::kRewritten);
+/// Appends the result of a loss that has one term for each index of `terms`.
+void reduce_terms(Sketch& s, const Dims& terms) {
+  if (s.integer("reduction") == kNone) return s.result(terms);
+  s.limit(terms, Split::kRewritten);
   s.result({});
 }
 
-void rewrite_elementwise_loss(Rewriter& r) {
-  const auto each = r.call_again({{"reduction", kNone}}, r.result_type(0).dtype).front();
-  r.replace(0, r.unary(r.integer("reduction") == kMean ? "aten::mean" : "aten::sum", each));
+void rewrite_loss(Rewriter& r) {
+  const auto results = r.call_again({{"reduction", kNone}}, r.result_type(0).dtype);
+  r.replace(0, r.unary(r.integer("reduction") == kMean ? "aten::mean" : "aten::sum", results[0]));
+  for (int i = 1; i < std::ssize(results); ++i) r.replace(i, results[i]);
 }
 
-void elementwise_loss_backward(Sketch& s) {
-  const Dims dims = s.take("self");
-  for (const char* name : {"grad_output", "target", "weight"}) s.broadcast(name, dims);
-  if (s.integer("reduction") == kMean) s.limit(dims, Split::kRewritten);
+/// Appends the gradient of `self`, which has these `dims`, for such a loss.
+void spread_gradient(Sketch& s, const Dims& terms, const Dims& dims) {
+  if (s.integer("reduction") == kNone) {
+    s.match("grad_output", terms);
+  } else {
+    require(s.type("grad_output").numel() == 1 && s.rank("grad_output") <= std::ssize(dims));
+  }
+  if (s.integer("reduction") == kMean) s.limit(terms, Split::kRewritten);
   s.result(dims);
 }
 
-void rewrite_elementwise_loss_backward(Rewriter& r) {
-  const auto summed = r.call_again({{"reduction", kSum}}, r.result_type(0).dtype).front();
-  r.replace(0, r.divide(summed, static_cast<double>(r.type("self").numel())));
+/// The gradient of the sum is `count` times that of the mean, which under loss scaling overflows 16 bits.
+void divide_summed_gradient(Rewriter& r, int64_t count) {
+  Rewriter::Args changes{{"reduction", kSum}};
+  for (const char* name : {"grad_output", "self", "target", "weight", "is_target"}) {
+    if (r.has(name)) changes.emplace_back(name, r.convert(r.input(name), widened(r.type(name).dtype)));
+  }
+  const auto summed = r.call_again(changes, widened(r.result_type(0).dtype)).front();
+  r.replace(0, r.divide(summed, static_cast<double>(count)));
+}
+
+/// A loss of each element of `self` against the same element of `target`.
+void elementwise_loss(Sketch& s) { reduce_terms(s, s.broadcast_all()); }
+
+void elementwise_loss_backward(Sketch& s) {
+  const Dims dims = s.take("self");
+  s.broadcast("target", dims);
+  spread_gradient(s, dims, dims);
+}
+
+void rewrite_elementwise_backward(Rewriter& r) { divide_summed_gradient(r, r.type("self").numel()); }
+
+/// The kernels squeeze `self` and `target`, so they would broadcast differently in a piece of size 1.
+Dims probabilities(Sketch& s) {
+  const Dims dims = s.take("self");
+  s.match("target", dims);
+  s.broadcast("weight", dims);
+  return dims;
+}
+
+void binary_cross_entropy_backward(Sketch& s) {
+  const Dims dims = probabilities(s);
+  spread_gradient(s, dims, dims);
+}
+
+/// A row of scores for each sample, with one label or a row of them.
+Dims margin_scores(Sketch& s) {
+  const Dims scores = s.take("self", 2);
+  s.fix(scores[1]);
+  s.match("target", part(scores, 0, s.rank("target")));
+  s.match("is_target", scores);
+  require(s.rank("target") > 0);
+  return scores;
+}
+
+void multilabel_margin_loss(Sketch& s) {
+  const Dims scores = margin_scores(s);
+  reduce_terms(s, {scores[0]});
+  s.result(scores);
+}
+
+void margin_loss_backward(Sketch& s) {
+  const Dims scores = margin_scores(s);
+  spread_gradient(s, {scores[0]}, scores);
 }
 
 Terms::Expr squared_error(Terms& t) {
@@ -58,7 +112,8 @@ void nll_loss(Sketch& s) {
   scores_for(s, labels);
   s.flops(s.numel_of(labels));
   const int64_t reduction = s.integer("reduction");
-  if (reduction == kMean) s.limit(labels, Split::kRewritten);
+  const DType dtype = s.type("self").dtype;
+  if (reduction == kMean || (reduction == kSum && widened(dtype) != dtype)) s.limit(labels, Split::kRewritten);
   s.result(reduction == kNone ? labels : Dims{});
   s.result({}, reduction == kNone ? Reduce::kSame : Reduce::kSum);
 }
@@ -74,7 +129,7 @@ void rewrite_nll_loss(Rewriter& r) {
                               {"ignore_index", r.arg("ignore_index")},
                               {"dtype", static_cast<int64_t>(wide)}},
                              wide);
-  r.replace(0, r.binary("aten::div.Tensor", sum, weight));
+  r.replace(0, r.integer("reduction") == kMean ? r.binary("aten::div.Tensor", sum, weight) : sum);
   r.replace(1, weight);
 }
 
@@ -92,14 +147,30 @@ void nll_loss_backward(Sketch& s) {
 }  // namespace
 
 void add_loss_rules(RuleTable& table) {
-  table.add("mse_loss", {.sketch = elementwise_loss,
-                         .rewrite = rewrite_elementwise_loss,
-                         .formula = squared_error,
-                         .any_strides = true});
+  table.add("mse_loss",
+            {.sketch = elementwise_loss, .rewrite = rewrite_loss, .formula = squared_error, .any_strides = true});
   table.add("mse_loss_backward", {.sketch = elementwise_loss_backward,
-                                  .rewrite = rewrite_elementwise_loss_backward,
+                                  .rewrite = rewrite_elementwise_backward,
                                   .formula = squared_error_backward,
                                   .any_strides = true});
+  table.add("smooth_l1_loss huber_loss soft_margin_loss",
+            {.sketch = elementwise_loss, .rewrite = rewrite_loss, .any_strides = true});
+  table.add("smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward",
+            {.sketch = elementwise_loss_backward, .rewrite = rewrite_elementwise_backward, .any_strides = true});
+  table.add(
+      "binary_cross_entropy",
+      {.sketch = [](Sketch& s) { reduce_terms(s, probabilities(s)); }, .rewrite = rewrite_loss, .fallible = true});
+  table.add("binary_cross_entropy_backward",
+            {.sketch = binary_cross_entropy_backward, .rewrite = rewrite_elementwise_backward});
+  table.add(
+      "multi_margin_loss",
+      {.sketch = [](Sketch& s) { reduce_terms(s, {margin_scores(s)[0]}); }, .rewrite = rewrite_loss, .fallible = true});
+  table.add("multilabel_margin_loss_forward",
+            {.sketch = multilabel_margin_loss, .rewrite = rewrite_loss, .fallible = true});
+  table.add("multi_margin_loss_backward multilabel_margin_loss_backward",
+            {.sketch = margin_loss_backward,
+             .rewrite = [](Rewriter& r) { divide_summed_gradient(r, r.shape("self")[0]); },
+             .fallible = true});
   table.add("nll_loss_forward nll_loss2d_forward", {.sketch = nll_loss, .rewrite = rewrite_nll_loss, .fallible = true});
   table.add("nll_loss_backward nll_loss2d_backward", {.sketch = nll_loss_backward, .fallible = true});
   table.add("tutti::label_weight", {.sketch = label_weight, .any_strides = true, .fallible = true});

@@ -1,13 +1,12 @@
-// Ops that normalise each row on its own.
+// Ops that normalise each row, group or slice on its own.
 #include "rules/families.h"
+#include "rules/families/shapes.h"
 
 namespace tutti {
 namespace {
 
-/// Returns the dimensions of `rows`, of which the one that the argument `dim` names must stay whole.
 Dims along_dim(Sketch& s, const char* rows) {
-  const Dims dims = s.take(rows);
-  if (!dims.empty()) s.fix(dims[wrap_dim(s.integer("dim"), s.rank(rows))]);
+  const Dims dims = take_rows(s, rows);
   s.flops(4 * s.numel_of(dims));
   return dims;
 }
@@ -20,13 +19,13 @@ void softmax_backward(Sketch& s) {
   s.result(dims);
 }
 
-struct LayerNormDims {
+struct NormDims {
   Dims input;
   Dims features;
   Dims statistics;
 };
 
-LayerNormDims layer_norm_dims(Sketch& s) {
+NormDims layer_norm_dims(Sketch& s) {
   const Dims input = s.take("input");
   const int rows = s.rank("input") - static_cast<int>(s.integers("normalized_shape").size());
   const Dims features = part(input, rows, s.rank("input"));
@@ -35,22 +34,60 @@ LayerNormDims layer_norm_dims(Sketch& s) {
   return {input, features, part(input, 0, rows) + Dims(features.size())};
 }
 
-void layer_norm(Sketch& s) {
-  const LayerNormDims dims = layer_norm_dims(s);
+NormDims group_norm_dims(Sketch& s) {
+  require(s.integer("group") > 0);
+  const Dim batch = s.factor(s.size("input", 0));
+  const Dim groups = s.factor(s.integer("group"));
+  const Dim channels = merged(groups, s.fixed(s.size("input", 1) / s.integer("group")));
+  const Dims input = Dims{batch, channels} + s.factors(std::span(s.shape("input")).subspan(2), Split::kNever);
+  s.match("input", input);
+  s.match("weight", {channels});
+  s.match("bias", {channels});
+  s.size_arg("N", {batch});
+  s.size_arg("C", {channels});
+  s.size_arg("group", {groups});
+  s.flops(8 * s.numel_of(input));
+  return {input, {channels}, {batch, groups}};
+}
+
+void norm(Sketch& s, const NormDims& dims) {
   s.result(dims.input);
   s.result(dims.statistics);
   s.result(dims.statistics);
 }
 
-void layer_norm_backward(Sketch& s) {
-  const LayerNormDims dims = layer_norm_dims(s);
+void norm_backward(Sketch& s, const NormDims& dims) {
   s.match("grad_out", dims.input);
   s.match("mean", dims.statistics);
   s.match("rstd", dims.statistics);
-  const std::vector<bool>& wanted = s.flags("output_mask");
+  const std::vector<bool> wanted = output_mask(s, 3);
   s.result_if(wanted[0], dims.input);
   s.result_if(wanted[1], dims.features);
   s.result_if(wanted[2], dims.features);
+}
+
+/// Returns the dimensions of a tensor that is normalised over all but `dim`, and those of its norms.
+std::pair<Dims, Dims> take_slices(Sketch& s, const char* tensor) {
+  const int kept = named_dim(s, tensor);
+  const Dims dims = s.take(tensor);
+  s.fix(replaced(dims, kept, {}));
+  return {dims, replaced(Dims(dims.size()), kept, dims[kept])};
+}
+
+void weight_norm(Sketch& s) {
+  const auto [weight, norms] = take_slices(s, "v");
+  s.match("g", norms);
+  s.result(weight);
+  s.result(norms);
+}
+
+void weight_norm_backward(Sketch& s) {
+  const auto [weight, norms] = take_slices(s, "saved_v");
+  s.match("grad_w", weight);
+  s.match("saved_g", norms);
+  s.match("saved_norms", norms);
+  s.result(weight);
+  s.result(norms);
 }
 
 }  // namespace
@@ -58,8 +95,13 @@ void layer_norm_backward(Sketch& s) {
 void add_norm_rules(RuleTable& table) {
   table.add("_softmax _log_softmax _safe_softmax", {.sketch = softmax});
   table.add("_softmax_backward_data _log_softmax_backward_data", {.sketch = softmax_backward});
-  table.add("native_layer_norm", {.sketch = layer_norm});
-  table.add("native_layer_norm_backward", {.sketch = layer_norm_backward});
+  table.add("native_layer_norm", {.sketch = [](Sketch& s) { norm(s, layer_norm_dims(s)); }});
+  table.add("native_layer_norm_backward", {.sketch = [](Sketch& s) { norm_backward(s, layer_norm_dims(s)); }});
+  table.add("native_group_norm", {.sketch = [](Sketch& s) { norm(s, group_norm_dims(s)); }});
+  table.add("native_group_norm_backward", {.sketch = [](Sketch& s) { norm_backward(s, group_norm_dims(s)); }});
+  table.add("_weight_norm_interface", {.sketch = weight_norm});
+  table.add("_weight_norm_interface_backward", {.sketch = weight_norm_backward});
+  table.add("renorm", {.sketch = [](Sketch& s) { s.result(take_slices(s, "self").first); }});
 }
 
 }  // namespace tutti

@@ -20,7 +20,7 @@ void sum_or_difference(Sketch& s) {
 }
 
 void masked_fill(Sketch& s) {
-  require(!std::holds_alternative<Operand>(*s.node().find("value")) || s.rank("value") == 0);
+  require(std::get_if<Operand>(s.node().find("value")) == nullptr || s.rank("value") == 0);
   pointwise(s);
 }
 
@@ -56,6 +56,7 @@ void add_formulas(RuleTable& table) {
   };
   add("add.Tensor add.Scalar", plus, sum_or_difference);
   add("sub.Tensor sub.Scalar", minus, sum_or_difference);
+  add("rsub.Tensor", [](Terms& t) { return t.apply(Opcode::kMulAdd, t["self"], -t["alpha"], t["other"]); });
   add("mul.Tensor mul.Scalar", of_self_and_other<Opcode::kMul>);
   add("div.Tensor div.Scalar", of_self_and_other<Opcode::kDiv>);
   add("maximum", of_self_and_other<Opcode::kMax>);
@@ -106,13 +107,19 @@ void add_pointwise_rules(RuleTable& table) {
   table.add(
       "elu elu_backward gelu gelu_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish "
       "hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_backward mish silu "
-      "softplus softplus_backward softshrink softshrink_backward threshold _prelu_kernel",
+      "silu_backward softplus softplus_backward softshrink softshrink_backward threshold _prelu_kernel",
       plain);
   table.add(
       "special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1 special_entr "
       "special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_modified_bessel_i0 "
       "special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1 special_ndtri special_xlog1py "
-      "special_zeta",
+      "special_zeta special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1 special_spherical_bessel_j0",
+      plain);
+  table.add(
+      "special_chebyshev_polynomial_t special_chebyshev_polynomial_u special_chebyshev_polynomial_v "
+      "special_chebyshev_polynomial_w special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u "
+      "special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w special_hermite_polynomial_h "
+      "special_hermite_polynomial_he special_laguerre_polynomial_l special_legendre_polynomial_p",
       plain);
   table.add("frexp.Tensor log_sigmoid_forward _prelu_kernel_backward", {.sketch = two_results, .any_strides = true});
   table.add("masked_fill.Scalar masked_fill.Tensor", {.sketch = masked_fill, .any_strides = true});

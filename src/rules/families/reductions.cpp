@@ -1,5 +1,6 @@
 // Ops that reduce some dimensions of one tensor.
 #include <cmath>
+#include <utility>
 
 #include "rules/families.h"
 
@@ -38,9 +39,9 @@ Split sum_split(const Sketch& s) {
   return widened(dtype) == dtype ? Split::kAny : Split::kRewritten;
 }
 
-Rewriter::Value wide_sum(Rewriter& r) {
+Rewriter::Value wide_sum(Rewriter& r, const char* op = "aten::sum.dim_IntList") {
   const DType dtype = r.result_type(0).dtype;
-  return r.call("aten::sum.dim_IntList",
+  return r.call(op,
                 {{"self", r.convert(r.input("self"), dtype)},
                  {"dim", r.integers("dim")},
                  {"keepdim", r.flag("keepdim")},
@@ -48,25 +49,75 @@ Rewriter::Value wide_sum(Rewriter& r) {
                 widened(dtype));
 }
 
-void rewrite_mean(Rewriter& r) {
-  const int64_t count = r.type("self").numel() / r.result_type(0).numel();
-  r.replace(0, r.divide(wide_sum(r), static_cast<double>(count)));
+void sum(Sketch& s) { s.result(reduce(s, sum_split(s))); }
+
+/// How many elements make one of the result.
+double count_of(const Rewriter& r) {
+  const std::vector<bool> reduced = reduced_dims(r);
+  int64_t count = 1;
+  for (size_t dim = 0; dim < reduced.size(); ++dim) count *= reduced[dim] ? r.shape("self")[dim] : 1;
+  return static_cast<double>(count);
 }
 
+template <Reduce kReduce>
+void combined_by(Sketch& s) {
+  s.result(reduce(s, Split::kAny), kReduce);
+}
+
+/// For `any` and `all` an empty list of dimensions means none.
+template <Reduce kReduce>
+void logical(Sketch& s) {
+  require(!s.has("dim") || !s.integers("dim").empty());
+  combined_by<kReduce>(s);
+}
+
+void least_and_greatest(Sketch& s) {
+  const Dims out = reduce(s, Split::kAny);
+  s.result(out, Reduce::kMin);
+  s.result(out, Reduce::kMax);
+}
+
+void value_and_index(Sketch& s) {
+  const Dims out = reduce(s, Split::kNever);
+  s.result(out);
+  s.result(out);
+}
+
+double order_of_norm(const CallView& call) { return call.constant(call.has("p") ? "p" : "ord", 2); }
+
 void vector_norm(Sketch& s) {
-  const double order = s.constant("ord", 2);
+  const double order = order_of_norm(s);
   if (std::isinf(order)) return s.result(reduce(s, Split::kAny), order > 0 ? Reduce::kMax : Reduce::kMin);
   s.result(reduce(s, order > 0 && is_floating(s.type("self").dtype) ? Split::kRewritten : Split::kNever));
 }
 
 void rewrite_vector_norm(Rewriter& r) {
-  const double order = r.constant("ord", 2);
-  const auto powers =
-      r.call("tutti::power_sum", {{"self", r.convert(r.input("self"), widened(r.result_type(0).dtype))},
-                                  {"ord", order},
-                                  {"dim", r.integers("dim")},
-                                  {"keepdim", r.flag("keepdim")}});
+  const double order = order_of_norm(r);
+  const auto powers = r.call("tutti::power_sum", {{"self", r.convert(r.input("self"), widened(r.result_type(0).dtype))},
+                                                  {"ord", order},
+                                                  {"dim", r.integers("dim")},
+                                                  {"keepdim", r.flag("keepdim")}});
   r.replace(0, r.call("aten::pow.Tensor_Scalar", {{"self", powers}, {"exponent", 1 / order}}));
+}
+
+template <int kResults>
+void spread(Sketch& s) {
+  // With a larger correction, the smallest piece would warn that it has no degrees of freedom.
+  const bool ordinary = is_floating(s.type("self").dtype) && s.constant("correction", 1) < 2;
+  const Dims out = reduce(s, ordinary ? Split::kRewritten : Split::kNever);
+  for (int i = 0; i < kResults; ++i) s.result(out);
+}
+
+/// In double, as the CPU's kernel is: the squares of floats may overflow where their deviation does not.
+template <bool kRoot>
+void rewrite_spread(Rewriter& r) {
+  const auto moments = r.call("tutti::moments", {{"self", r.convert(r.input("self"), DType::kDouble)},
+                                                 {"dim", r.integers("dim")},
+                                                 {"keepdim", r.flag("keepdim")}});
+  const auto whole = r.call_all("tutti::mean_and_m2", {{"self", moments}});
+  const auto variance = r.divide(whole[1], count_of(r) - r.constant("correction", 1));
+  r.replace(0, kRoot ? r.unary("aten::sqrt", variance) : variance);
+  if (r.node().outputs.size() > 1) r.replace(1, whole[0]);
 }
 
 void moments(Sketch& s) {
@@ -76,14 +127,14 @@ void moments(Sketch& s) {
 
 void mean_and_m2(Sketch& s) {
   const Dims in = s.take("self");
-  s.fix(in.front());
+  s.fix(part(in, 0, 1));
   s.result(part(in, 1, s.rank("self")));
   s.result(part(in, 1, s.rank("self")));
 }
 
 void merge_moments(Sketch& s) {
   const Dims dims = s.take("self");
-  s.fix(dims.front());
+  s.fix(part(dims, 0, 1));
   s.match("other", dims);
   s.result(dims);
 }
@@ -91,18 +142,35 @@ void merge_moments(Sketch& s) {
 }  // namespace
 
 void add_reduction_rules(RuleTable& table) {
-  table.add("sum sum.dim_IntList", {.sketch = [](Sketch& s) { s.result(reduce(s, sum_split(s))); },
-                                    .rewrite = [](Rewriter& r) { r.replace(0, wide_sum(r)); },
-                                    .any_strides = true});
-  table.add("mean mean.dim", {.sketch = [](Sketch& s) { s.result(reduce(s, Split::kRewritten)); },
-                              .rewrite = rewrite_mean,
-                              .any_strides = true});
-  table.add("linalg_vector_norm",
-            {.sketch = vector_norm, .rewrite = rewrite_vector_norm, .constants = {"ord"}, .any_strides = true});
-  table.add("tutti::power_sum", {.sketch = [](Sketch& s) { s.result(reduce(s, Split::kAny)); }, .any_strides = true});
-  table.add("tutti::moments", {.sketch = moments, .any_strides = true});
-  table.add("tutti::merge_moments", {.sketch = merge_moments, .any_strides = true});
-  table.add("tutti::mean_and_m2", {.sketch = mean_and_m2, .any_strides = true});
+  using enum Reduce;
+  const auto add = [&](std::string_view names, void (*sketch)(Sketch&), void (*rewrite)(Rewriter&) = nullptr,
+                       std::vector<std::string> constants = {}) {
+    table.add(names, {.sketch = sketch, .rewrite = rewrite, .constants = std::move(constants), .any_strides = true});
+  };
+  add("sum sum.dim_IntList", sum, [](Rewriter& r) { r.replace(0, wide_sum(r)); });
+  add("nansum", sum, [](Rewriter& r) { r.replace(0, wide_sum(r, "aten::nansum")); });
+  add(
+      "mean mean.dim", [](Sketch& s) { s.result(reduce(s, Split::kRewritten)); },
+      [](Rewriter& r) { r.replace(0, r.divide(wide_sum(r), count_of(r))); });
+  add("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm, rewrite_vector_norm, {"ord", "p"});
+  add("var.correction", spread<1>, rewrite_spread<false>, {"correction"});
+  add("std.correction", spread<1>, rewrite_spread<true>, {"correction"});
+  add("var_mean.correction", spread<2>, rewrite_spread<false>, {"correction"});
+  add("std_mean.correction", spread<2>, rewrite_spread<true>, {"correction"});
+
+  add("count_nonzero.dim_IntList", combined_by<kSum>);
+  add("max amax", combined_by<kMax>);
+  add("min amin", combined_by<kMin>);
+  add("aminmax", least_and_greatest);
+  add("any any.dim any.dims", logical<kMax>);
+  add("all all.dim all.dims", logical<kMin>);
+  add("argmax argmin prod prod.dim_int median nanmedian", [](Sketch& s) { s.result(reduce(s, Split::kNever)); });
+  add("max.dim min.dim median.dim nanmedian.dim mode kthvalue", value_and_index);
+
+  add("tutti::power_sum", combined_by<kSum>);
+  add("tutti::moments", moments);
+  add("tutti::merge_moments", merge_moments);
+  add("tutti::mean_and_m2", mean_and_m2);
 }
 
 }  // namespace tutti

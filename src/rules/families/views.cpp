@@ -9,7 +9,7 @@ namespace {
 void permute(Sketch& s) {
   const Dims in = s.take("self");
   Dims out;
-  for (const int64_t dim : s.integers("dims")) out.push_back(in[dim]);
+  for (const int64_t dim : s.integers("dims")) out.push_back(in[wrap_dim(dim, s.rank("self"))]);
   s.result(out);
 }
 

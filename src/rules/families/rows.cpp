@@ -1,0 +1,68 @@
+// Ops that scan, sort or otherwise need each row along one dimension whole.
+#include "rules/families.h"
+#include "rules/families/shapes.h"
+
+namespace tutti {
+namespace {
+
+void values_and_indices(Sketch& s, const Dims& dims) {
+  s.result(dims);
+  s.result(dims);
+}
+
+void top_k(Sketch& s) {
+  const int along = named_dim(s, "self");
+  const Dims in = take_rows(s, "self");
+  values_and_indices(s, replaced(in, along, s.fixed(s.integer("k"))));
+}
+
+void cross(Sketch& s) {
+  const Dims dims = s.broadcast_all();
+  require(s.rank("self") == s.rank("other"));
+  s.fix(dims[named_dim(s, "self")]);
+  s.result(dims);
+}
+
+/// A row is the values and then their gates. Returns the dimensions of `self`, and of one such half.
+std::pair<Dims, Dims> gated_dims(Sketch& s) {
+  const int along = named_dim(s, "self");
+  Shape sizes = s.shape("self");
+  sizes[along] /= 2;
+  const Dims half = s.factors(sizes);
+  const Dims both = replaced(half, along, merged(s.fixed(2), half[along]));
+  s.match("self", both);
+  return {both, half};
+}
+
+void glu_backward(Sketch& s) {
+  const auto [both, half] = gated_dims(s);
+  s.match("grad_output", half);
+  s.result(both);
+}
+
+/// Each value is looked for in one sorted row: the only one, or that with the same leading indices.
+void search_sorted(Sketch& s) {
+  const Dims values = s.take("self");
+  if (s.rank("sorted_sequence") > 1) {
+    const Dims rows = resized(s, values, last_sizes(s, "sorted_sequence", 1));
+    s.match("sorted_sequence", rows);
+    s.match("sorter", rows);
+  }
+  s.result(values);
+}
+
+}  // namespace
+
+void add_row_rules(RuleTable& table) {
+  table.add("cumsum cumprod _logcumsumexp", {.sketch = [](Sketch& s) { s.result(take_rows(s, "self")); }});
+  table.add("sort.stable cummax cummin", {.sketch = [](Sketch& s) { values_and_indices(s, take_rows(s, "self")); }});
+  table.add("topk", {.sketch = top_k});
+  table.add("linalg_cross", {.sketch = cross});
+  table.add("glu", {.sketch = [](Sketch& s) { s.result(gated_dims(s).second); }});
+  table.add("glu_backward", {.sketch = glu_backward});
+  table.add("searchsorted.Tensor", {.sketch = search_sorted, .fallible = true});
+  table.add("bucketize.Tensor", {.sketch = [](Sketch& s) { s.result(s.take("self")); }});
+  table.add("isin.Tensor_Tensor isin.Tensor_Scalar", {.sketch = [](Sketch& s) { s.result(s.take("elements")); }});
+}
+
+}  // namespace tutti

@@ -1,0 +1,66 @@
+#include "rules/families/shapes.h"
+
+#include <utility>
+
+namespace tutti {
+
+Dims take_planes(Sketch& s, const char* tensor, int spatial) {
+  const Dims dims = s.take(tensor);
+  s.fix(part(dims, s.rank(tensor) - spatial, s.rank(tensor)));
+  return dims;
+}
+
+Dims resized(Sketch& s, const Dims& dims, const Ints& sizes) {
+  return part(dims, 0, static_cast<int>(std::ssize(dims) - std::ssize(sizes))) + s.factors(sizes, Split::kNever);
+}
+
+Ints last_sizes(const Sketch& s, const char* tensor, int count) {
+  require(count <= s.rank(tensor));
+  return {s.shape(tensor).end() - count, s.shape(tensor).end()};
+}
+
+void planes_backward(Sketch& s, int spatial) {
+  const Dims in = take_planes(s, "self", spatial);
+  const Dims out = resized(s, in, last_sizes(s, "grad_output", spatial));
+  s.match("grad_output", out);
+  s.match("indices", out);
+  s.result(in);
+}
+
+Ints window_counts(const Sketch& s, Ints sizes) {
+  const int spatial = static_cast<int>(sizes.size());
+  const Ints kernel = s.integers("kernel_size", spatial);
+  const Ints stride = s.integers("stride").empty() ? kernel : s.integers("stride", spatial);
+  const Ints padding = s.integers("padding", spatial);
+  const Ints dilation = s.has("dilation") ? s.integers("dilation", spatial) : Ints(spatial, 1);
+  const bool ceil = s.flag("ceil_mode");
+  for (int axis = 0; axis < spatial; ++axis) {
+    const int64_t travel =
+        sizes[axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1 + (ceil ? stride[axis] - 1 : 0);
+    require(stride[axis] > 0 && travel >= 0);
+    const int64_t steps = travel / stride[axis];
+    // Rounding up never adds a window that starts in the padding.
+    sizes[axis] = ceil && steps * stride[axis] >= sizes[axis] + padding[axis] ? steps : steps + 1;
+  }
+  return sizes;
+}
+
+int named_dim(const Sketch& s, const char* tensor) { return wrap_dim(s.integer("dim"), s.rank(tensor)); }
+
+Dims take_rows(Sketch& s, const char* tensor) {
+  const Dims dims = s.take(tensor);
+  if (!dims.empty()) s.fix(dims[named_dim(s, tensor)]);
+  return dims;
+}
+
+Dims replaced(Dims dims, int position, Dim dim) {
+  dims[position] = std::move(dim);
+  return dims;
+}
+
+std::vector<bool> output_mask(const Sketch& s, size_t count) {
+  require(s.flags("output_mask").size() == count);
+  return s.flags("output_mask");
+}
+
+}  // namespace tutti
