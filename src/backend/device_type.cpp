@@ -1,10 +1,12 @@
 #include "backend/device_type.h"
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <chrono>
+
 #include "backend/generator.h"
+#include "backend/pinned.h"
 #include "backend/recorder.h"
 #include "runtime/host.h"
 
@@ -13,6 +15,8 @@ namespace {
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 
+using Clock = std::chrono::steady_clock;
+
 void synchronize() {
   translating_errors([] { Recorder::get().synchronize(); });
 }
@@ -20,7 +24,11 @@ void synchronize() {
 /// One device with one stream. The tape orders everything, so an event has nothing to hold back.
 class Guard final : public c10::impl::NoOpDeviceGuardImpl<kType> {
  public:
-  c10::Device exchangeDevice(c10::Device /*device*/) const override { return getDevice(); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    setDevice(device);
+    return getDevice();
+  }
+  void setDevice(c10::Device device) const override { check_device(device); }
   c10::Device getDevice() const override { return {kType, 0}; }
   c10::Stream getStream(c10::Device /*device*/) const noexcept override {
     return c10::Stream(c10::Stream::DEFAULT, getDevice());
@@ -32,12 +40,29 @@ class Guard final : public c10::impl::NoOpDeviceGuardImpl<kType> {
   }
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return getStream(stream.device()); }
 
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
+  /// An event that keeps time waits for the work before it, since that may not even have been launched.
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag flag) const override {
+    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
+    synchronize();
+    if (*event == nullptr) *event = new Clock::time_point;
+    time_of(*event) = Clock::now();
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    TORCH_CHECK(start != nullptr && end != nullptr, "Both events must be recorded with enable_timing=True.");
+    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
+  }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
   void synchronizeEvent(void* /*event*/) const override { synchronize(); }
+  void synchronizeStream(const c10::Stream& /*stream*/) const override { synchronize(); }
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override { synchronize(); }
+
+ private:
+  static Clock::time_point& time_of(void* event) { return *static_cast<Clock::time_point*>(event); }
 };
 
 class Hooks final : public at::PrivateUse1HooksInterface {
@@ -54,13 +79,19 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override { return default_generator(); }
   at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override { return new_generator(); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetDefaultCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, bytes);
   }
 };
 
 }  // namespace
+
+void check_device(c10::Device device) {
+  TORCH_CHECK(device.index() <= 0, "tutti is one device that stands for the whole pool, so there is no ", device,
+              ". Use \"tutti\".");
+}
 
 void register_device_type() {
   c10::register_privateuse1_backend("tutti");

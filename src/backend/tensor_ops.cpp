@@ -13,6 +13,7 @@
 #include <torch/library.h>
 
 #include "backend/access.h"
+#include "backend/device_type.h"
 #include "backend/tensor_ops.h"
 #include "backend/transfer.h"
 #include "runtime/host.h"
@@ -24,8 +25,7 @@ namespace {
 using at::Tensor;
 
 void check_options(std::optional<at::Device> device, std::optional<bool> pin_memory) {
-  TORCH_CHECK(!device || device->index() <= 0, "tutti is one device that stands for the whole pool, so there is no ",
-              *device, ". Use \"tutti\".");
+  if (device) check_device(*device);
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
 }
 

@@ -1,5 +1,6 @@
 #include "backend/value.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -12,9 +13,23 @@ namespace {
 
 std::atomic<bool> forked = false;
 
+/// What the live storages would take on one device. The pool's real memory is in its stats.
+std::atomic<int64_t> live_bytes = 0;
+std::atomic<int64_t> peak_bytes = 0;
+
+struct CountedCell : Cell {
+  explicit CountedCell(size_t size) : bytes(static_cast<int64_t>(size)) {
+    const int64_t live = live_bytes += bytes;
+    if (live > peak_bytes) peak_bytes = live;
+  }
+  ~CountedCell() { live_bytes -= bytes; }
+
+  int64_t bytes;
+};
+
 /// Takes no lock of the recorder's, since any thread may drop a tensor at any time.
 void delete_cell(void* cell) {
-  if (!forked) delete static_cast<Cell*>(cell);
+  if (!forked) delete static_cast<CountedCell*>(static_cast<Cell*>(cell));
 }
 
 /// Libraries compare address ranges to find tied weights, so each storage gets its own. They lie where no process can
@@ -27,14 +42,30 @@ void* unique_address(size_t bytes) {
   return reinterpret_cast<void*>(kBase + offset);  // NOLINT(performance-no-int-to-ptr)
 }
 
-class CellAllocator final : public c10::Allocator {
+class CellAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    return {bytes == 0 ? nullptr : unique_address(bytes), new Cell, delete_cell, {c10::kPrivateUse1, 0}};
+    Cell* cell = new CountedCell(bytes);
+    return {bytes == 0 ? nullptr : unique_address(bytes), cell, delete_cell, {c10::kPrivateUse1, 0}};
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
     throw Error("a tutti tensor has no memory to copy directly. Use clone().");
+  }
+
+  // These serve `torch.accelerator`'s memory calls.
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
+  void resetPeakStats(c10::DeviceIndex /*index*/) override { peak_bytes = live_bytes.load(); }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*index*/) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes.front().current = live_bytes;
+    stats.allocated_bytes.front().peak = peak_bytes;
+    stats.reserved_bytes = stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
+    return stats;
   }
 };
 
