@@ -76,6 +76,8 @@ std::shared_ptr<const Recipe> infer(const Arguments& arguments) {
     if (factor.split != Split::kNever) factor.size = 2;
   }
   const PlainDispatch plain;
+  // The trial is no op of the user's, so a profiler must not count it.
+  const at::DisableRecordFunctionGuard unprofiled;
   const auto samples = try_smallest_piece(call.node, smallest, arguments);
   if (!samples || samples->size() != signature->results.size()) return nullptr;
 
