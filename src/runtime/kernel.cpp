@@ -84,7 +84,9 @@ Kernel dispatched_kernel(const Graph& program, const Node& node) {
       if (node.outputs[i] == kNoValue) continue;
       const Type& type = program.values[node.outputs[i]];
       const at::Tensor& result = results[i];
-      TORCH_CHECK(result.defined() && result.sizes() == type.shape && result.scalar_type() == to_aten(type.dtype),
+      // An empty result is a placeholder, such as BatchNorm's statistics in evaluation, whose dtype no rewrite states.
+      TORCH_CHECK(result.defined() && result.sizes() == type.shape &&
+                      (result.scalar_type() == to_aten(type.dtype) || type.numel() == 0),
                   "it gave ", result.defined() ? to_text(type_of(result)) : "nothing", " where ", to_text(type),
                   " was recorded");
       frame.outputs[i] = std::move(results[i]);
