@@ -1,8 +1,8 @@
 import pytest
 import torch
-from parity import assert_matches_cpu, shares
 
 import tutti
+from parity import assert_matches_cpu, shares
 
 
 def test_factories_match_the_cpu_and_have_rules(devices):

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from parity import assert_matches_cpu, assert_split, shares
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import tutti
+from parity import assert_matches_cpu, assert_split, shares
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -82,9 +82,7 @@ def test_an_optimizer_matches_the_cpu(name, options):
 def test_a_fused_optimizer_takes_a_tensor_as_its_rate(name, on_device):
     def program(device):
         lr = torch.tensor(0.01, device=device if on_device else "cpu")
-        optimizers = getattr(optim, name)
-        # A scheduler reads the rate, which launches if that is on the device.
-        return train(device, lambda p: optimizers(p, lr, fused=True), decaying, warm_up=None if on_device else 3)
+        return train(device, lambda parameters: getattr(optim, name)(parameters, lr, fused=True), decaying)
 
     assert_matches_cpu(program)
     assert tutti.stats()["unsplit_ops"] == {}

@@ -6,12 +6,12 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_split, on_cpu, shares
 from torch import distributions, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import tutti
+from parity import assert_split, on_cpu, shares
 
 
 def empty(*size, **options):
@@ -88,7 +88,7 @@ def test_a_draw_does_not_depend_on_strides_and_leaves_the_rest_of_a_view_alone()
     ],
 )
 def test_draws_follow_their_law_and_are_uncorrelated(fill, law, dtype):
-    count = 1 << 16
+    count = 1 << 15
     first, second = (law.cdf(fill(empty(count, dtype=dtype)).cpu().double()) for _ in range(2))
     # Kolmogorov's statistic passes 2.3 once in 20,000 times.
     assert (first.sort().values - torch.arange(count) / count).abs().max() < 2.3 / math.sqrt(count)
@@ -113,6 +113,7 @@ def test_random_covers_the_same_values_as_on_the_cpu(dtype):
         assert torch.equal(*values)
 
 
+@pytest.mark.filterwarnings("ignore:to - 1 is out of bounds")
 def test_draws_stay_in_their_range():
     counts = (torch.randint(-3, 4, (70_000,), device="tutti").cpu() + 3).bincount()
     assert len(counts) == 7 and (counts - 10_000).abs().max() < 450

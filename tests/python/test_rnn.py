@@ -1,11 +1,11 @@
 import pytest
 import torch
-from parity import assert_matches_cpu, assert_split
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import tutti
+from parity import assert_matches_cpu, assert_split
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:LSTM with projections")]
 

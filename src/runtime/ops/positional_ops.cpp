@@ -114,9 +114,9 @@ Tensor bernoulli(IntArrayRef size, ScalarType dtype, const Scalar& seed, const S
 Tensor integers(IntArrayRef size, ScalarType dtype, const Scalar& seed, const Scalar& least, const Scalar& most,
                 IntArrayRef window) {
   const auto base = static_cast<uint64_t>(least.toLong());
-  // It wraps to 0 when every value is possible.
-  const uint64_t count = static_cast<uint64_t>(most.toLong()) - base + 1;
-  const auto fold = [=](uint64_t bits) { return static_cast<int64_t>(base + (count == 0 ? bits : bits % count)); };
+  const __uint128_t count = __uint128_t{static_cast<uint64_t>(most.toLong()) - base} + 1;
+  // The high half of a product is as even as a remainder, and needs no division.
+  const auto fold = [=](uint64_t bits) { return static_cast<int64_t>(base + (bits * count >> 64)); };
   return draw(size, window, seed, kernels::random_blocks().bits64, fold).to(dtype);
 }
 
