@@ -38,7 +38,7 @@ Ints parse_ints(const std::string& text) {
 at::Tensor make_tensor(const std::string& text, const at::Generator& generator) {
   const Shape shape = parse_ints(inside(text, text.find('(')));
   const auto below = [&](int64_t limit) { return at::randint(limit, shape, generator, at::kLong); };
-  const at::Tensor normal = at::randn(shape, generator, at::kDouble);
+  at::Tensor normal = at::randn(shape, generator, at::kDouble);
   switch (text.front()) {
     case 'f':
       return normal;
@@ -161,7 +161,7 @@ std::string made_up_arguments(const std::string& op, const std::string& kind, co
         text += kind.starts_with('i') ? "2" : std::to_string(0.25 * ++scalars);
         break;
       case c10::TypeKind::IntType:
-        text += "2";
+        text += '2';
         break;
       case c10::TypeKind::BoolType:
         text += "False";
