@@ -199,7 +199,9 @@ void write(Recording& recording, const at::TensorBase& tensor, ValueRef value, b
   type.dense = true;
   const bool whole = fills_storage(tensor);
   if (value->type->shape != type.shape) value = Chain(recording, std::move(value)).expand(type.shape).end();
-  if (whole ? *value->type != type : value->type->dtype != type.dtype)
+  // Two storages may share a value, unless it is still pending and so may fall back to what one of them held.
+  const bool must_copy = value->in_storage && !value->resident && cell_of(tensor.storage()).value;
+  if (whole ? *value->type != type || must_copy : value->type->dtype != type.dtype)
     value = convert(recording, std::move(value), type);
   value = with_bits(recording, tensor, std::move(value));
   recording.store(cell_of(tensor.storage()), whole ? std::move(value) : scattered(recording, tensor, std::move(value)),

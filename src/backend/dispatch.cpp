@@ -57,7 +57,7 @@ class Destinations {
     for (size_t i = 0; i < values.size(); ++i) {
       if (!values[i]) continue;
       if (i >= targets) {
-        cell_of(fresh_[i - targets].storage()).value = std::move(values[i]);
+        recording.store(cell_of(fresh_[i - targets].storage()), std::move(values[i]));
         continue;
       }
       const at::Tensor& target = *arguments_.targets()[i];

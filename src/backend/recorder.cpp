@@ -60,6 +60,7 @@ void Recording::store(Cell& cell, ValueRef value, bool computed) {
       recorder_.tape_.mark_boundary();
     }
   }
+  value->in_storage = true;
   cell.value = std::move(value);
 }
 
@@ -168,8 +169,13 @@ std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>(
 
 void Recorder::before_upload(int64_t bytes) {
   std::unique_lock lock(mutex_);
-  if (uploaded_bytes_ >= kHardBytes || (over_soft_bound() && !in_forward_ && !in_backward_pass())) {
-    launch(tape_.take_all(), "much is pending and more is uploaded");
+  if (over_soft_bound() && !in_backward_pass()) {
+    // A forward pass is not cut short, unless it is one of many that were dropped without a backward pass.
+    const size_t recorded = tape_.size();
+    if (in_forward_) tape_.drop_dead_ops();
+    if (!in_forward_ || tape_.size() <= recorded / 2 || uploaded_bytes_ >= kHardBytes) {
+      launch(tape_.take_all(), "much is pending and more is uploaded");
+    }
   }
   uploaded_bytes_ += bytes;
   leave(lock);
@@ -217,8 +223,9 @@ void Recorder::configure(const Settings& changes) {
 }
 
 void Recorder::shut_down() noexcept {
-  static std::atomic<bool> done = false;
-  if (in_forked_child() || done.exchange(true)) return;
+  // Python calls this while its daemon threads can still launch work, so the call at exit waits again.
+  static std::atomic<bool> given_up = false;
+  if (in_forked_child() || given_up) return;
   try {
     Recorder& recorder = get();
     std::unique_lock lock(recorder.mutex_);
@@ -229,6 +236,7 @@ void Recorder::shut_down() noexcept {
     pool->executor().wait_until_at_most(0, timeout);
     if (const auto failure = pool->executor().take_failure()) failure->raise("an error was never read: ");
   } catch (const std::exception& error) {
+    given_up = true;
     std::cerr << error.what() << '\n';
   }
 }

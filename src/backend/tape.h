@@ -30,14 +30,15 @@ class Tape {
   /// Marks the end of a backward pass or an update: a good place to cut.
   void mark_boundary();
 
+  /// Removes the ops whose results nobody holds.
+  void drop_dead_ops();
+
   /// Each of these removes ops from the tape and returns those whose results are still held, in order.
   std::vector<PendingOp> take_all();
   std::vector<PendingOp> take_to_boundary();
   std::vector<PendingOp> take_for(std::span<const ValueRef> values);
 
  private:
-  void drop_dead_ops();
-
   template <typename Predicate>
   std::vector<PendingOp> take_if(Predicate predicate);
 

@@ -35,6 +35,8 @@ struct Value {
   uint64_t serial = next_serial();
   /// The serial of the value that it took the place of in its storage, or 0.
   uint64_t predecessor = 0;
+  /// Some storage holds it, or once did.
+  bool in_storage = false;
   bool is_update = false;
   bool is_parameter = false;
   /// Scratch for the launch that is being put together.

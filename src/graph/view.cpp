@@ -5,6 +5,12 @@
 namespace tutti {
 namespace {
 
+/// Neighbouring dimensions of a view that step through the storage as one.
+struct Run {
+  int64_t length;
+  int64_t stride;
+};
+
 /// Appends an axis of the storage, of which the view sees `length` indices.
 void add_axis(ViewPath& path, int64_t size, int64_t start, int64_t length, int64_t step) {
   if (length == size) {
@@ -29,17 +35,26 @@ std::optional<ViewPath> decode_view(int64_t numel, std::span<const int64_t> size
   ViewPath path;
   path.order = order_of(sizes, strides);
   path.packed.assign(sizes.size(), 1);
-  int64_t span = numel;  // the elements in one index of the previous axis
+  std::vector<Run> runs;
   for (size_t place = 0; place < sizes.size(); ++place) {
     const size_t dim = path.order.empty() ? place : path.order[place];
     if (sizes[dim] == 1 || strides[dim] == 0) continue;
-    const int64_t unit = std::gcd(span, strides[dim]);
+    path.packed[place] = sizes[dim];
+    if (!runs.empty() && runs.back().stride == sizes[dim] * strides[dim]) {
+      runs.back() = {runs.back().length * sizes[dim], strides[dim]};
+    } else {
+      runs.push_back({sizes[dim], strides[dim]});
+    }
+  }
+
+  int64_t span = numel;  // the elements in one index of the previous axis
+  for (const auto& [length, stride] : runs) {
+    const int64_t unit = std::gcd(span, stride);
     const int64_t size = span / unit;
     const int64_t start = offset % span / unit;
-    const int64_t step = strides[dim] / unit;
-    if (start + (sizes[dim] - 1) * step >= size) return std::nullopt;
-    add_axis(path, size, start, sizes[dim], step);
-    path.packed[place] = sizes[dim];
+    const int64_t step = stride / unit;
+    if (start + (length - 1) * step >= size) return std::nullopt;
+    add_axis(path, size, start, length, step);
     span = unit;
   }
   add_axis(path, span, offset % span, 1, 1);

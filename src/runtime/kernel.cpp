@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "rules/table.h"
@@ -68,6 +69,17 @@ Kernel fused_kernel(const Fusion& fusion, const Type& type) {
   };
 }
 
+/// An op on integers gives the default dtype, which the user may have changed since it was recorded. If so, this
+/// converts the integers, and says that the op must run again.
+bool promote_as_recorded(std::span<at::Tensor> inputs, const at::Tensor& result, DType recorded) {
+  if (!result.defined() || result.scalar_type() == to_aten(recorded) || !is_floating(recorded) ||
+      std::ranges::any_of(inputs, &at::Tensor::is_floating_point)) {
+    return false;
+  }
+  for (at::Tensor& input : inputs) input = input.to(to_aten(recorded));
+  return true;
+}
+
 Kernel dispatched_kernel(const Graph& program, const Node& node) {
   const Rule* rule = find_rule(node.op);
   const bool any_strides = rule != nullptr && rule->any_strides;
@@ -78,6 +90,10 @@ Kernel dispatched_kernel(const Graph& program, const Node& node) {
       if (type.dense) frame.inputs[i] = in_order(frame.inputs[i], type.order);
     }
     std::vector<at::Tensor> results = call(frame.inputs, frame.numbers);
+    if (!results.empty() && node.outputs.front() != kNoValue &&
+        promote_as_recorded(frame.inputs, results.front(), program.values[node.outputs.front()].dtype)) {
+      results = call(frame.inputs, frame.numbers);
+    }
     TORCH_CHECK(results.size() == node.outputs.size(), "it gave ", results.size(), " results, not ",
                 node.outputs.size());
     for (size_t i = 0; i < results.size(); ++i) {

@@ -130,6 +130,18 @@ def test_only_what_depends_on_a_failed_op_is_lost():
         (bad + 1).cpu()
 
 
+def test_a_failed_copy_leaves_its_target_as_it_was_and_its_source_failed():
+    best = torch.full((2, 2), 5.0).to("tutti") + 0
+    tutti.synchronize()
+    bad = F.embedding(torch.tensor([0, 9]).to("tutti"), best)
+    best.copy_(bad)
+    with pytest.raises(tutti.Error):
+        tutti.synchronize()
+    assert best.tolist() == [[5, 5], [5, 5]]
+    with pytest.raises(tutti.Error, match="never computed"):
+        bad.cpu()
+
+
 def test_the_error_classes():
     assert issubclass(tutti.Error, RuntimeError)
     assert issubclass(tutti.DeviceError, tutti.Error)

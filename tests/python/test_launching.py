@@ -32,6 +32,19 @@ def test_a_dropped_result_is_never_computed():
     assert graphs_run() == 0
 
 
+def test_an_op_keeps_the_default_dtype_that_it_was_recorded_under(float64):
+    roots = torch.arange(9).to("tutti").sqrt()
+    torch.set_default_dtype(torch.float32)
+    assert torch.equal(roots.cpu(), torch.arange(9.0).double().sqrt())
+
+
+def test_forward_passes_that_are_dropped_do_not_keep_their_uploads():
+    model, x = nn.Linear(1024, 1).to("tutti"), torch.ones(1024, 1024)
+    for _ in range(100):
+        model(x.to("tutti"))
+    assert tutti.stats()["devices"][0]["peak_bytes"] < 40 * x.nbytes
+
+
 def test_an_upload_copies_at_the_call():
     host = torch.zeros(5)
     doubled = host.to("tutti", non_blocking=True) * 2

@@ -71,9 +71,16 @@ TEST(DecodeView, ATransposeNeedsNoSlice) {
 TEST(DecodeView, AnIndexLeavesTheDimensionsAfterItWhole) {
   // qkv[1] of [3, 8, 5]
   const ViewPath path = decode_view(120, Ints{8, 5}, Ints{5, 1}, 40).value_or(ViewPath{});
-  EXPECT_EQ(path.base, (Ints{3, 8, 5}));
+  EXPECT_EQ(path.base, (Ints{3, 40}));
   EXPECT_EQ(path.window.dims, Ints{0});
   EXPECT_EQ(path.window.start, 1);
+}
+
+TEST(DecodeView, ASliceThatWasReshapedDecodes) {
+  // x[:, 1:].view(8, 4, 4, 6) of [8, 17, 6]
+  const ViewPath path = decode_view(816, Ints{8, 4, 4, 6}, Ints{102, 24, 6, 1}, 6).value_or(ViewPath{});
+  EXPECT_EQ(path.base, (Ints{8, 17, 6}));
+  EXPECT_EQ(path.window.lengths, Ints{16});
 }
 
 TEST(DecodeView, OverlappingWindowsDoNotDecode) { EXPECT_FALSE(decode_view(6, Ints{4, 3}, Ints{1, 1}, 0)); }
