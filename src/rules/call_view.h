@@ -1,6 +1,7 @@
 // Reads a node's arguments by name. What rules, rewrites and formulas have in common.
 #pragma once
 
+#include <exception>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,7 +13,7 @@ namespace tutti {
 
 /// Thrown by a rule that doesn't cover a call, be it invalid or just unusual. The call then runs whole, and if it is
 /// invalid the stock kernel says why.
-struct Declined {};
+struct Declined : std::exception {};
 
 /// Throws `Declined` unless `condition` holds.
 void require(bool condition);
