@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
+#include <unistd.h>
 
 #include "backend/generator.h"
 #include "backend/hooks.h"
@@ -28,9 +29,29 @@ void throw_python_error(const tutti::Error& error) {
   throw py::error_already_set();
 }
 
+/// Before 3.14, Python unwinds a daemon thread that asks for the GIL during shutdown, which aborts the process if a
+/// destructor is asking. This one stops the thread there instead, as later Pythons do.
+class ReleasedGil {
+ public:
+  ReleasedGil() = default;
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(thread_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* thread_ = PyEval_SaveThread();
+};
+
 void wait_without_gil(c10::function_ref<void()> briefly) {
   if (PyGILState_Check() != 0) {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     briefly();
   } else {
     briefly();

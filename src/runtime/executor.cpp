@@ -140,7 +140,11 @@ void Executor::wait_for(const Resident& resident, double timeout) const {
 }
 
 void Executor::wait_until_at_most(size_t runs, double timeout) const {
-  wait([&] { return state_->queue.size() <= runs; }, timeout);
+  // Later runs don't count, or a thread that keeps submitting them would hold this one for ever.
+  std::unique_lock lock(state_->mutex);
+  const int64_t enough = state_->runs_over + std::ssize(state_->queue) - static_cast<int64_t>(runs);
+  lock.unlock();
+  wait([&] { return state_->runs_over >= enough; }, timeout);
 }
 
 bool Executor::idle() const {
