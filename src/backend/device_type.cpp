@@ -7,6 +7,7 @@
 
 #include "backend/generator.h"
 #include "backend/pinned.h"
+#include "backend/profiler.h"
 #include "backend/recorder.h"
 #include "runtime/host.h"
 
@@ -98,6 +99,7 @@ void register_device_type() {
   c10::SetAllocator(kType, cell_allocator());
   c10::impl::registerDeviceGuard(kType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  register_profiler();
 }
 
 }  // namespace tutti

@@ -89,8 +89,8 @@ at::Device move_to_host(const c10::FunctionSchema& schema, std::span<c10::IValue
   // Some kernels ask whether two arguments are the same tensor.
   std::unordered_map<const c10::TensorImpl*, Tensor> copies;
   // An op that names a device may move a tensor there. The sizes of a nested tensor's components are always on the CPU.
-  const bool mixes_devices =
-      std::ranges::any_of(arguments, &c10::IValue::isDevice) || schema.name().starts_with("aten::_nested");
+  const bool mixes_devices = std::ranges::any_of(arguments, &c10::IValue::isDevice) ||
+                             schema.name().starts_with("aten::_nested") || !schema.name().starts_with("aten::");
   for (c10::IValue& argument : arguments) {
     if (argument.isDevice()) {
       home = std::exchange(argument, at::Device(at::kCPU)).toDevice();
@@ -99,7 +99,11 @@ at::Device move_to_host(const c10::FunctionSchema& schema, std::span<c10::IValue
     argument = map_tensors(argument, [&](const Tensor& tensor) {
       if (is_tutti(tensor)) {
         Tensor& copy = copies[tensor.unsafeGetTensorImpl()];
-        return copy.defined() ? copy : copy = moved(tensor, at::kCPU);
+        if (copy.defined()) return copy;
+        copy = moved(tensor, at::kCPU);
+        // Some kernels keep what their backward needs only if they see that there will be one.
+        if (tensor.requires_grad() && !copy.is_nested() && !copy.is_inference()) copy.set_requires_grad(true);
+        return copy;
       }
       TORCH_CHECK(tensor.is_cpu() && (tensor.dim() == 0 || mixes_devices),
                   "Expected all tensors to be on the same device, but found at least two devices, tutti:0 and ",
@@ -243,6 +247,13 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   }
   m.impl("_nested_view_from_buffer", torch::CppFunction::makeFromBoxedFunction<call_cpu_kernel<DispatchKey::CPU>>());
   m.impl("_embedding_bag_backward", torch::CppFunction::makeFromBoxedFunction<embedding_bag_backward>());
+}
+
+// Custom ops.
+TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_copies>()); }
+
+TORCH_LIBRARY_IMPL(_, SparseCsrPrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_copies>());
 }
 
 TORCH_LIBRARY_IMPL(_, QuantizedPrivateUse1, m) {

@@ -138,6 +138,7 @@ void register_tensor_ops(torch::Library& m) {
   m.impl("fill_.Tensor", TORCH_FN(fill_with_tensor_));
   m.impl("zero_", TORCH_FN(fill_with_zero_));
   m.impl("copy_", TORCH_FN(copy_));
+  m.impl("_lazy_clone", [](const Tensor& self) { return self.clone(); });
   m.impl("_local_scalar_dense", TORCH_FN(local_scalar));
   m.impl("record_stream", [](Tensor& /*self*/, at::Stream /*stream*/) {});
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from parity import assert_matches_cpu, shares
 from torch import nn
 
 import tutti
+from parity import assert_matches_cpu, shares
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),

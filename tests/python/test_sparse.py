@@ -3,12 +3,12 @@ import io
 
 import pytest
 import torch
-from parity import assert_matches_cpu
 from torch import nn
 
 import tutti
+from parity import assert_matches_cpu
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse (.* tensor support is in beta|invariant checks)")
+pytestmark = pytest.mark.filterwarnings("ignore:(Sparse .* support is in beta|Sparse invariant|Validating sparse)")
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.1),
