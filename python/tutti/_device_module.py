@@ -1,6 +1,6 @@
 """`torch.tutti`: what PyTorch expects of the module of any device. The whole pool is device 0."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -11,6 +11,16 @@ _Device = torch.device | str | int | None
 default_generator = _C.default_generator()
 default_generators = (default_generator,)
 _is_in_bad_fork = _C.in_bad_fork
+
+# tutti is the process's accelerator, so PyTorch's generic forms serve.
+Event = torch.Event
+Stream = torch.Stream
+current_stream = default_stream = torch.accelerator.current_stream
+set_stream = torch.accelerator.set_stream
+empty_cache = torch.accelerator.empty_cache
+memory_allocated = torch.accelerator.memory_allocated
+max_memory_allocated = torch.accelerator.max_memory_allocated
+reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
 # Activation checkpointing replays the generator only of a device that has this set.
 _initialized = True
 
@@ -40,6 +50,11 @@ def current_device() -> int:
 
 def set_device(device: _Device) -> None:
     """Does nothing, since there is one device."""
+
+
+def stream(stream: torch.Stream | None) -> AbstractContextManager[None]:
+    """Does nothing, since all streams are one: ops take effect in the order of their calls."""
+    return nullcontext()
 
 
 def synchronize(device: _Device = None) -> None:

@@ -3,21 +3,29 @@
 import atexit
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils import backend_registration
 
-from . import _C, _compile, _device_module, _libraries, _storage
+from . import _C, _compile, _data_parallel, _device_module, _libraries, _storage
+
+
+@_disable_dynamo
+def _launch_step(*_: object) -> None:
+    _C.optimizer_stepped()
 
 
 def register() -> None:
     if hasattr(torch, "tutti"):  # the package is being reloaded
         return
-    torch.utils.rename_privateuse1_backend("tutti")
+    backend_registration.rename_privateuse1_backend("tutti")
     torch._register_device_module("tutti", _device_module)
-    torch.utils.generate_methods_for_privateuse1_backend()
+    backend_registration.generate_methods_for_privateuse1_backend()
     _storage.register()
     _compile.register()
+    _data_parallel.register()
     _libraries.register()
-    register_optimizer_step_post_hook(lambda optimizer, args, kwargs: _C.optimizer_stepped())
+    register_optimizer_step_post_hook(_launch_step)
     atexit.register(_C.shut_down)
     # A script may have seeded PyTorch before it imported tutti.
     _device_module.manual_seed(torch.initial_seed())
