@@ -80,14 +80,13 @@ py::dict stats() {
 PYBIND11_MODULE(_C, m) {
   main_thread = py::module_::import("threading").attr("main_thread")().attr("ident").cast<decltype(main_thread)>();
   tutti::host() = {wait_without_gil, throw_python_error};
-  py::register_local_exception_translator(
-      [](std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
-        try {
-          std::rethrow_exception(thrown);
-        } catch (const tutti::Error& error) {
-          set_python_error(error);
-        }
-      });
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const tutti::Error& error) {
+      set_python_error(error);
+    }
+  });
 
   m.def("configure",
         [](std::optional<std::string> devices, std::optional<std::string> strategy, std::optional<double> timeout) {

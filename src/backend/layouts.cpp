@@ -153,7 +153,7 @@ void call_cpu_kernel(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 /// An optimizer adds a sparse gradient to a dense parameter. Recording that keeps the step in one graph.
-void add_sparse_(const c10::OperatorHandle& op, Stack* stack) {
+void add_sparse_in_place(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor self = torch::jit::peek(*stack, 0, 3).toTensor();
   const Tensor other = torch::jit::peek(*stack, 1, 3).toTensor();
   if (self.layout() != at::kStrided || !is_tutti(self) || !is_tutti(other) || other.sparse_dim() != 1 ||
@@ -230,7 +230,7 @@ void run_on_copies(const c10::OperatorHandle& op, Stack* stack) {
 
 TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, m) {
   register_layout<DispatchKey::SparseCPU>(m, {"aten::add_.Tensor"});
-  m.impl("add_.Tensor", torch::CppFunction::makeFromBoxedFunction<add_sparse_>());
+  m.impl("add_.Tensor", torch::CppFunction::makeFromBoxedFunction<add_sparse_in_place>());
 }
 
 TORCH_LIBRARY_IMPL(aten, SparseCsrPrivateUse1, m) { register_layout<DispatchKey::SparseCsrCPU>(m); }
