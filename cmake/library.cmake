@@ -4,6 +4,14 @@ add_library(tutti_internals INTERFACE)
 target_include_directories(tutti_internals INTERFACE include src)
 target_link_libraries(tutti_internals INTERFACE tutti::torch tutti_openmp Threads::Threads)
 
+# ATen's vector types call Sleef, which a wheel has inside torch_cpu and conda has as a library of its own.
+if(EXISTS ${TORCH_PYTHON_PREFIX}/conda-meta)
+  find_library(sleef sleef PATHS ${TORCH_PYTHON_PREFIX}/lib NO_DEFAULT_PATH NO_CACHE)
+  if(sleef)
+    target_link_libraries(tutti_internals INTERFACE ${sleef})
+  endif()
+endif()
+
 tutti_glob(engine_sources src ${engine_folders})
 set(isa_sources ${engine_sources})
 list(FILTER isa_sources INCLUDE REGEX "\\.isa\\.cpp$")
@@ -39,7 +47,7 @@ add_library(tutti::tutti ALIAS tutti)
 set_target_properties(tutti PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package_dir})
 target_compile_features(tutti PUBLIC cxx_std_20)
 target_include_directories(tutti PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(tutti PUBLIC tutti::torch PRIVATE tutti_openmp Threads::Threads)
+target_link_libraries(tutti PUBLIC tutti::torch PRIVATE tutti_internals)
 target_link_options(tutti
   PRIVATE LINKER:--no-undefined
   # Loading the library registers the device, so a program needs it even if it only ever says Device("tutti").

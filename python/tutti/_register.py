@@ -3,16 +3,9 @@
 import atexit
 
 import torch
-from torch._compile import _disable_dynamo
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import backend_registration
 
-from . import _C, _compile, _data_parallel, _device_module, _libraries, _storage
-
-
-@_disable_dynamo
-def _launch_step(*_: object) -> None:
-    _C.optimizer_stepped()
+from . import _C, _compile, _data_parallel, _device_module, _libraries, _optimizers, _storage
 
 
 def register() -> None:
@@ -25,7 +18,7 @@ def register() -> None:
     _compile.register()
     _data_parallel.register()
     _libraries.register()
-    register_optimizer_step_post_hook(_launch_step)
+    _optimizers.register()
     atexit.register(_C.shut_down)
     # A script may have seeded PyTorch before it imported tutti.
     _device_module.manual_seed(torch.initial_seed())

@@ -46,6 +46,7 @@ class Chain {
     } else {
       value_ = recording_.emit(op_, {self, std::move(arg_)}, {value_}, type);
     }
+    value_->is_view = true;
     op_ = nullptr;
     window_ = nullptr;
     return value_;
@@ -200,7 +201,7 @@ void write(Recording& recording, const at::TensorBase& tensor, ValueRef value, b
   const bool whole = fills_storage(tensor);
   if (value->type->shape != type.shape) value = Chain(recording, std::move(value)).expand(type.shape).end();
   // Two storages may share a value, unless it is still pending and so may fall back to what one of them held.
-  const bool must_copy = value->in_storage && !value->resident && cell_of(tensor.storage()).value;
+  const bool must_copy = value->in_storage ? !value->resident && cell_of(tensor.storage()).value : value->is_view;
   if (whole ? *value->type != type || must_copy : value->type->dtype != type.dtype)
     value = convert(recording, std::move(value), type);
   value = with_bits(recording, tensor, std::move(value));

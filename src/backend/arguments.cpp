@@ -3,6 +3,8 @@
 #include <c10/core/DefaultDtype.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 
 #include "backend/generator.h"
 #include "backend/transfer.h"
@@ -14,6 +16,14 @@ namespace {
 
 bool is_scalar(const c10::IValue& value) { return value.isScalar() && !value.isSymInt() && !value.isSymFloat(); }
 bool is_tensor_list(const c10::IValue& value) { return value.isTensorList() || value.isOptionalTensorList(); }
+
+/// Numbers in one range fit the same narrow dtypes, so the stock kernel's check of one holds for all.
+int64_t range_of(double number) {
+  constexpr auto kLimits = std::to_array<double>({0x7F, 0xFF, 0x7FFF, 65504, 0xFFFF, 0x7FFFFFFF, 3.3895e38});
+  if (!std::isfinite(number)) return 0;
+  const int64_t size = std::ranges::lower_bound(kLimits, std::abs(number)) - kLimits.begin() + 1;
+  return number < 0 ? -size : size;
+}
 
 /// None for a value that a node cannot hold.
 std::optional<ArgValue> constant_of(const c10::IValue& value) {
@@ -102,6 +112,10 @@ void Arguments::add_list(size_t position) {
 void Arguments::add_number(const at::Scalar& scalar) {
   numbers_.push_back(from_aten(scalar));
   key_.add(-4 - static_cast<int64_t>(numbers_.back().index()));
+  if (!tensors_.empty() && !scalar.isComplex() && tensors_.front()->scalar_type() != at::kFloat &&
+      tensors_.front()->scalar_type() != at::kDouble) {
+    key_.add(range_of(scalar.toDouble()));
+  }
   if (!info_.is_factory) return;
   const c10::complex<double> number = scalar.toComplexDouble();
   key_.add_double(number.real());
@@ -130,11 +144,6 @@ void Arguments::add_constant(const c10::IValue& value) {
         }
       },
       *constant);
-}
-
-bool Arguments::tracked() const {
-  return c10::GradMode::is_enabled() &&
-         std::ranges::any_of(tensors_, [](const at::Tensor* tensor) { return tensor->requires_grad(); });
 }
 
 c10::IValue Arguments::generator() const { return argument_for({.form = Slot::Form::kGenerator}, seed_); }

@@ -27,9 +27,6 @@ class Arguments {
 
   const c10::SmallVector<Number, 2>& numbers() const { return numbers_; }
 
-  /// Whether autograd is tracking the call.
-  bool tracked() const;
-
   /// False if a node cannot hold some argument.
   bool recordable() const { return recordable_; }
 

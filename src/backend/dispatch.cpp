@@ -107,8 +107,9 @@ class Destinations {
 
 Stack record(const Arguments& arguments, const Recipe& recipe) {
   Destinations destinations(arguments, recipe);
-  Recorder::get().record(arguments.tracked(), [&](Recording& recording) {
+  Recorder::get().record(arguments.tensors(), [&](Recording& recording) {
     PendingOp op{.call = recipe.call, .numbers = arguments.numbers()};
+    op.fallible = arguments.info().rule != nullptr && arguments.info().rule->fallible;
     for (size_t i = 0; i < recipe.call->node.inputs.size(); ++i)
       op.inputs.push_back(read(recording, *arguments.tensors()[i]));
     auto outputs = recording.append(std::move(op));
@@ -128,8 +129,10 @@ Stack on_host(const Arguments& arguments, const Download& download) {
     } else if (is_generator(arguments.info().op.schema().arguments()[i])) {
       stack.push_back(arguments.generator());
     } else {
-      stack.push_back(
-          map_tensors(value, [&](const at::Tensor& tensor) { return is_tutti(tensor) ? *next++ : tensor; }));
+      stack.push_back(map_tensors(value, [&](const at::Tensor& tensor) {
+        if (!is_tutti(tensor)) return tensor;
+        return arguments.info().is_builtin ? *next++ : (next++)->clone();
+      }));
     }
   }
   return stack;
@@ -144,10 +147,11 @@ Stack run_at_once(const Arguments& arguments) {
   std::vector<ValueRef> values;
   Stack stack;
   double elements = 0;
+  int64_t bytes = 0;
   {
     const Download download(arguments.tensors());
-    stack = on_host(arguments, download);
     pool->on_first_device([&] {
+      stack = on_host(arguments, download);
       for (at::Tensor& result : call_purely(info.op, info.written, stack)) {
         call.results.emplace_back();
         recipe.strides.emplace_back();
@@ -156,11 +160,11 @@ Stack run_at_once(const Arguments& arguments) {
         if (result.layout() != at::kStrided || result.is_nested() || result.is_quantized() || !result.is_cpu()) {
           throw Error(info.name + " gives a kind of tensor that tutti does not support. Run it on the CPU.");
         }
-        // Somebody else's op may have kept its result, or returned a view of something that it keeps.
-        if (!info.learnable) result = result.clone();
+        if (!info.is_builtin) result = result.clone();
         call.results.back() = type_of(result);
         recipe.strides.back() = result.strides().vec();
         values.back() = value_of(pool->adopt(result));
+        bytes += static_cast<int64_t>(result.nbytes());
         elements += static_cast<double>(result.numel());
       }
     });
@@ -179,8 +183,9 @@ Stack run_at_once(const Arguments& arguments) {
   if (info.learnable && arguments.recordable())
     recipes().insert(arguments.key(), std::make_shared<const Recipe>(recipe));
 
+  recorder.before_upload(bytes);
   Destinations destinations(arguments, recipe);
-  recorder.record(arguments.tracked(), [&](Recording& recording) { destinations.fill(recording, values); });
+  recorder.record(arguments.tensors(), [&](Recording& recording) { destinations.fill(recording, values); });
   return std::move(destinations).returns(std::move(stack));
 }
 

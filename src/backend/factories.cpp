@@ -26,7 +26,7 @@ void generate(const at::TensorBase& target, const char* op, std::initializer_lis
     pending.numbers.push_back(number.value);
   }
   translating_errors([&] {
-    Recorder::get().record(false, [&](Recording& recording) {
+    Recorder::get().record({}, [&](Recording& recording) {
       pending.call = own_call(op, args, type);
       write(recording, target, recording.append(std::move(pending)).front(), false);
     });

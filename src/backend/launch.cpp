@@ -15,11 +15,17 @@ class Batch {
     key_.add(std::ssize(ops_));
     for (PendingOp& op : ops_) add_op(op);
     // Now each value is held once here, so any other holder is outside the launch.
+    for (size_t id = values_.size(); id-- > 0;) {
+      facts_[id].held = facts_[id].held || values_[id].use_count() > 1;
+      const ValueId before = facts_[id].fallback;
+      if (facts_[id].held && before != kNoValue && !values_[before]->resident && !facts_[before].constant) {
+        facts_[before].held = true;
+      }
+    }
     for (const ValueRef& value : values_) {
-      const bool held = value.use_count() > 1;
       if (value->resident) {
-        add_input(*value, !held);
-      } else if (held) {
+        add_input(*value, !facts_[value->id].held);
+      } else if (facts_[value->id].held) {
         add_output(*value);
       }
       value->id = kNoValue;
@@ -67,32 +73,48 @@ class Batch {
   }
 
  private:
-  /// What a storage held before this launch first wrote to it.
-  struct Origin {
-    ValueId input = kNoValue;
-    std::optional<Number> filled_with{};
+  struct Facts {
+    bool held = false;
+    bool from_backward = false;
+    std::optional<Number> constant{};
+    /// The value that takes its place if it is not computed.
+    ValueId fallback = kNoValue;
   };
 
   ValueId number(ValueRef value) {
     if (!value) return kNoValue;
     if (value->id != kNoValue) return value->id;
     value->id = static_cast<ValueId>(values_.size());
-    if (value->resident) origins_[value->serial] = {.input = value->id};
+    if (value->in_storage || value->resident) ids_.emplace(value->serial, value->id);
+    facts_.emplace_back();
     values_.push_back(std::move(value));
     return values_.back()->id;
+  }
+
+  /// What the value's storage held before it, or before the update that it is part of. One that the same launch makes
+  /// has to be kept for the purpose, which is worth it only for counters, totals and an optimizer's state.
+  ValueId fallback_for(const Value& value) const {
+    constexpr int64_t kSmallBytes = 16384;
+    const auto found = ids_.find(value.predecessor);
+    if (found == ids_.end()) return kNoValue;
+    const ValueId before = found->second;
+    if (values_[before]->resident || facts_[before].constant) return before;
+    if (values_[before]->is_update) return facts_[before].fallback;
+    return !facts_[before].from_backward && (value.is_update || value.type->bytes() <= kSmallBytes) ? before : kNoValue;
   }
 
   void add_op(PendingOp& op) {
     key_.add(op.call->id);
     for (ValueRef& input : op.inputs) key_.add(edges_.emplace_back(number(std::move(input))));
     for (ValueRef& output : op.outputs) {
-      if (output && op.call->node.op == ops::kFull) {
-        origins_[output->serial] = {.filled_with = op.numbers.front()};
-      } else if (output && output->predecessor != 0) {
-        const auto before = origins_.find(output->predecessor);
-        if (before != origins_.end()) origins_.emplace(output->serial, Origin(before->second));
+      const ValueId id = edges_.emplace_back(number(std::move(output)));
+      if (id == kNoValue) continue;
+      facts_[id].from_backward = op.in_backward;
+      if (op.call->node.op == ops::kFull) {
+        facts_[id].constant = op.numbers.front();
+      } else if (values_[id]->predecessor != 0) {
+        facts_[id].fallback = fallback_for(*values_[id]);
       }
-      edges_.push_back(number(std::move(output)));
     }
     launch_.numbers.insert(launch_.numbers.end(), op.numbers.begin(), op.numbers.end());
     launch_.trains = launch_.trains || op.in_backward;
@@ -108,10 +130,16 @@ class Batch {
 
   void add_output(const Value& value) {
     Launch::Output output{.is_update = value.is_update};
-    if (const auto origin = origins_.find(value.serial); origin != origins_.end()) {
-      output.filled_with = origin->second.filled_with;
-      if (origin->second.input != kNoValue) {
-        output.replaces = static_cast<int>(std::ranges::lower_bound(inputs_, origin->second.input) - inputs_.begin());
+    if (const ValueId before = facts_[value.id].fallback; before != kNoValue) {
+      const auto place_in = [&](const std::vector<ValueId>& ids) {
+        return static_cast<int>(std::ranges::lower_bound(ids, before) - ids.begin());
+      };
+      if (values_[before]->resident) {
+        output.replaces = place_in(inputs_);
+      } else if (facts_[before].constant) {
+        output.filled_with = facts_[before].constant;
+      } else {
+        output.follows = place_in(outputs_);
       }
     }
     key_.add(-1 - value.id);
@@ -129,7 +157,9 @@ class Batch {
   std::vector<ValueId> edges_;
   std::vector<ValueId> inputs_;
   std::vector<ValueId> outputs_;
-  std::unordered_map<uint64_t, Origin> origins_;
+  std::vector<Facts> facts_;
+  /// By serial.
+  std::unordered_map<uint64_t, ValueId> ids_;
 };
 
 }  // namespace

@@ -10,8 +10,6 @@
 namespace tutti {
 namespace {
 
-bool is_builtin(const std::string& name) { return name.starts_with("aten::") || name.starts_with("tutti::"); }
-
 c10::TypeKind kind_of(const c10::TypePtr& type) {
   return type->kind() == c10::TypeKind::OptionalType ? type->containedType(0)->kind() : type->kind();
 }
@@ -63,7 +61,10 @@ std::optional<c10::OperatorHandle> ruled_form_of(const c10::FunctionSchema& sche
 }  // namespace
 
 OpInfo::OpInfo(const c10::OperatorHandle& handle)
-    : op(handle), name(name_of(op.schema())), written(written_arguments(op.schema())) {
+    : op(handle),
+      name(name_of(op.schema())),
+      is_builtin(name.starts_with("aten::") || name.starts_with("tutti::")),
+      written(written_arguments(op.schema())) {
   const c10::FunctionSchema& schema = op.schema();
   ruled = find_rule(name) != nullptr ? op : ruled_form_of(schema, written);
   if (ruled) rule = find_rule(name_of(ruled->schema()));
@@ -75,9 +76,9 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     if (!argument.is_out() && holds_tensors(argument.type())) is_factory = false;
   }
   const auto& returns = schema.returns();
-  learnable = is_builtin(name) && !shape_depends_on_data(schema.name()) && (!returns.empty() || !written.empty()) &&
+  learnable = is_builtin && !shape_depends_on_data(schema.name()) && (!returns.empty() || !written.empty()) &&
               std::ranges::all_of(returns, [](const c10::Argument& result) { return holds_tensors(result.type()); });
-  mixes_devices = !is_builtin(name) || name.starts_with("aten::_ctc_loss");
+  mixes_devices = !is_builtin || name.starts_with("aten::_ctc_loss");
 }
 
 std::shared_ptr<const OpInfo> info_for(const c10::OperatorHandle& op) {
@@ -90,7 +91,7 @@ std::shared_ptr<const OpInfo> info_for(const c10::OperatorHandle& op) {
   const auto found = known->infos.find(&op.schema());
   if (found != known->infos.end()) return found->second;
   auto info = std::make_shared<const OpInfo>(op);
-  if (is_builtin(info->name)) known->infos.emplace(&op.schema(), info);
+  if (info->is_builtin) known->infos.emplace(&op.schema(), info);
   return info;
 }
 

@@ -1,5 +1,6 @@
 #include "backend/recorder.h"
 
+#include <ATen/core/TensorBody.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -20,6 +21,9 @@ constexpr int64_t kSoftBytes = int64_t{64} << 20;
 constexpr size_t kHardOps = 65536;
 constexpr int64_t kHardBytes = int64_t{1} << 30;
 
+/// Each read searches the tape, which must not add up to a square.
+constexpr size_t kMostSearched = size_t{1} << 17;
+
 /// One run executes while the next waits and a third is recorded.
 constexpr size_t kRunsInFlight = 2;
 
@@ -34,6 +38,7 @@ c10::SmallVector<ValueRef, 2> Recording::append(PendingOp op) {
     op.outputs.push_back(type ? std::make_shared<Value>(Value{.type = {op.call, &*type}}) : nullptr);
   }
   op.in_backward = in_backward_;
+  recorder_.last_to_record_ = std::this_thread::get_id();
   auto outputs = op.outputs;
   recorder_.tape_.append(std::move(op));
   if (in_backward_) {
@@ -96,7 +101,7 @@ std::shared_ptr<Pool> Recorder::pool() {
 
 void Recorder::launch(std::vector<PendingOp> ops, const char* why) {
   if (tape_.size() == 0) {
-    uploaded_bytes_ = 0;
+    backlog_ = {};
     updates_pending_ = false;
   }
   if (ops.empty()) return;
@@ -107,11 +112,11 @@ void Recorder::launch(std::vector<PendingOp> ops, const char* why) {
 
 void Recorder::launch_to_boundary(const char* why) {
   updates_pending_ = false;
-  uploaded_bytes_ = 0;
+  backlog_ = {};
   launch(tape_.take_to_boundary(), why);
 }
 
-bool Recorder::over_soft_bound() const { return tape_.size() >= kSoftOps || uploaded_bytes_ >= kSoftBytes; }
+bool Recorder::over_soft_bound() const { return tape_.size() >= kSoftOps || backlog_.uploaded_bytes >= kSoftBytes; }
 
 void Recorder::leave(std::unique_lock<std::mutex>& lock) {
   if (!std::exchange(launched_, false)) return;
@@ -134,18 +139,41 @@ void Recorder::raise_any_failure(Pool& pool, double timeout) {
   if (const auto failure = pool.executor().take_failure()) failure->raise();
 }
 
-void Recorder::record(bool tracked, c10::function_ref<void(Recording&)> body) {
+void Recorder::before_tracked_op(std::span<const at::Tensor* const> operands) {
+  if (after_backward_ && (updates_pending_ || over_soft_bound())) launch_to_boundary("a new forward pass begins");
+  after_backward_ = false;
+  in_forward_ = true;
+  // If this step fails, the parameter must have a value to fall back to.
+  const auto is_pending_parameter = [](const at::Tensor* operand) {
+    const ValueRef& value = cell_of(operand->storage()).value;
+    return value && !value->resident && is_parameter(*operand);
+  };
+  if (std::ranges::any_of(operands, is_pending_parameter)) launch(tape_.take_all(), "a changed parameter is used");
+}
+
+void Recorder::record(std::span<const at::Tensor* const> operands, c10::function_ref<void(Recording&)> body) {
   std::unique_lock lock(mutex_);
   started_pool();
   Recording recording(*this);
-  if (tracked && !recording.in_backward_) {
-    if (after_backward_ && (updates_pending_ || over_soft_bound())) launch_to_boundary("a new forward pass begins");
-    after_backward_ = false;
-    in_forward_ = true;
+  if (!recording.in_backward_ && c10::GradMode::is_enabled() &&
+      std::ranges::any_of(operands, &at::Tensor::requires_grad)) {
+    before_tracked_op(operands);
   }
   body(recording);
   if (tape_.size() >= kHardOps) launch(tape_.take_all(), "too many ops are pending");
   leave(lock);
+}
+
+void Recorder::launch_for(std::span<const ValueRef> values) {
+  // Without an optimizer hook, this keeps a step whose loss is read afterwards in one graph.
+  if (updates_pending_) launch_to_boundary("a value is read after an update");
+  backlog_.searched += tape_.size();
+  // A running total that is not read would otherwise keep every batch that the loop reads something else from.
+  if (backlog_.searched >= kMostSearched || tape_.held_bytes() >= kSoftBytes) {
+    launch(tape_.take_all(), "a value is read and much is pending");
+  } else {
+    launch(tape_.take_for(values), "a value is read");
+  }
 }
 
 std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>(Recording&)> choose) {
@@ -154,9 +182,7 @@ std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>(
   Recording recording(*this);
   std::vector<ValueRef> values = choose(recording);
   if (std::ranges::any_of(values, [](const ValueRef& value) { return !value->resident; })) {
-    // Without an optimizer hook, this keeps a step whose loss is read afterwards in one graph.
-    if (updates_pending_) launch_to_boundary("a value is read after an update");
-    launch(tape_.take_for(values), "a value is read");
+    launch_for(values);
     launched_ = false;
   }
   const std::shared_ptr<Pool> pool = pool_;
@@ -167,17 +193,24 @@ std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>(
   return values;
 }
 
+bool Recorder::may_cut_at_upload() {
+  // A thread that only prefetches says nothing about where the step is.
+  if (!over_soft_bound() || in_backward_pass() || last_to_record_ != std::this_thread::get_id()) return false;
+  if (!in_forward_) return true;
+  // A forward pass is not cut short, unless it is one of many that were dropped without a backward pass.
+  const size_t recorded = tape_.size();
+  if (recorded < 2 * backlog_.swept_at) return false;
+  tape_.drop_dead_ops();
+  backlog_.swept_at = tape_.size();
+  return tape_.size() <= recorded / 2;
+}
+
 void Recorder::before_upload(int64_t bytes) {
   std::unique_lock lock(mutex_);
-  if (over_soft_bound() && !in_backward_pass()) {
-    // A forward pass is not cut short, unless it is one of many that were dropped without a backward pass.
-    const size_t recorded = tape_.size();
-    if (in_forward_) tape_.drop_dead_ops();
-    if (!in_forward_ || tape_.size() <= recorded / 2 || uploaded_bytes_ >= kHardBytes) {
-      launch(tape_.take_all(), "much is pending and more is uploaded");
-    }
+  if (tape_.size() == 0 || backlog_.uploaded_bytes >= kHardBytes || may_cut_at_upload()) {
+    launch(tape_.take_all(), "much is pending and more is uploaded");
   }
-  uploaded_bytes_ += bytes;
+  backlog_.uploaded_bytes += bytes;
   leave(lock);
 }
 

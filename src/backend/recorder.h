@@ -9,6 +9,7 @@
 #include <initializer_list>
 #include <mutex>
 #include <span>
+#include <thread>
 
 #include "backend/tape.h"
 #include "runtime/pool.h"
@@ -43,13 +44,13 @@ class Recorder {
   /// Throws in a forked child.
   static Recorder& get();
 
-  /// `tracked` says that autograd is tracking this op, and so that a forward pass is under way.
-  void record(bool tracked, c10::function_ref<void(Recording&)> body);
+  /// `operands` are what `body` reads. If autograd tracks one of them, a forward pass is under way.
+  void record(std::span<const at::Tensor* const> operands, c10::function_ref<void(Recording&)> body);
 
   /// Launches what the values from `choose` need, waits for them, and returns them ready. Throws any deferred error.
   std::vector<ValueRef> compute(c10::function_ref<std::vector<ValueRef>(Recording&)> choose);
 
-  /// Says that `bytes` are about to be uploaded, which is often where a loop begins again.
+  /// Says that `bytes` are about to enter the pool, which is often where a loop begins again.
   void before_upload(int64_t bytes);
 
   /// Launches all that is pending, and waits only if the devices have fallen behind.
@@ -76,7 +77,10 @@ class Recorder {
   Pool& started_pool();
   void launch(std::vector<PendingOp> ops, const char* why);
   void launch_to_boundary(const char* why);
+  void before_tracked_op(std::span<const at::Tensor* const> operands);
+  void launch_for(std::span<const ValueRef> values);
   bool over_soft_bound() const;
+  bool may_cut_at_upload();
 
   /// Releases the lock, holds the caller back if it has just launched, and throws any error that is already known.
   void leave(std::unique_lock<std::mutex>& lock);
@@ -87,7 +91,15 @@ class Recorder {
   std::optional<Config> config_;
   std::shared_ptr<Pool> pool_;
   Tape tape_;
-  int64_t uploaded_bytes_ = 0;
+  /// Since the tape was last empty or cut at a boundary.
+  struct Backlog {
+    int64_t uploaded_bytes = 0;
+    /// How many ops reads have searched through.
+    size_t searched = 0;
+    /// The tape's size when an upload last looked for dead ops.
+    size_t swept_at = 0;
+  } backlog_;
+  std::thread::id last_to_record_;
   bool launched_ = false;
   /// A backward pass has been recorded since the last forward one, so an untracked write is an update.
   bool after_backward_ = false;

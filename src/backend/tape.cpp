@@ -12,10 +12,28 @@ void Tape::mark_boundary() {
 void Tape::drop_dead_ops() {
   // From the end, so that what only a dead op read is dead in its turn.
   for (size_t i = ops_.size(); i-- > 0;) {
-    if (std::ranges::all_of(ops_[i].outputs, [](const ValueRef& output) { return output.use_count() <= 1; }))
-      ops_[i] = {};
+    PendingOp& op = ops_[i];
+    if (std::ranges::any_of(op.outputs, [](const ValueRef& output) { return output.use_count() > 1; })) continue;
+    if (op.fallible && op.outputs.front()) {
+      op.kept = op.outputs.front();
+    } else {
+      op = {};
+    }
   }
   std::erase_if(ops_, [](const PendingOp& op) { return op.call == nullptr; });
+}
+
+int64_t Tape::held_bytes() {
+  int64_t bytes = 0;
+  for (const PendingOp& op : ops_) {
+    for (const ValueRef& input : op.inputs) {
+      if (input->resident && ++input->uses == input.use_count()) bytes += input->type->bytes();
+    }
+  }
+  for (const PendingOp& op : ops_) {
+    for (const ValueRef& input : op.inputs) input->uses = 0;
+  }
+  return bytes;
 }
 
 template <typename Predicate>
@@ -48,7 +66,7 @@ std::vector<PendingOp> Tape::take_for(std::span<const ValueRef> values) {
     if (value && !value->resident) value->needed = true;
   };
   const auto is_needed = [](const PendingOp& op) {
-    return std::ranges::any_of(op.outputs, [](const ValueRef& output) { return output && output->needed; });
+    return op.kept || std::ranges::any_of(op.outputs, [](const ValueRef& output) { return output && output->needed; });
   };
   std::ranges::for_each(values, need);
   for (size_t i = ops_.size(); i-- > 0;) {

@@ -17,6 +17,10 @@ struct PendingOp {
   /// Null for a result that is undefined.
   c10::SmallVector<ValueRef, 2> outputs{};
   c10::SmallVector<Number, 2> numbers{};
+  /// It checks its operands' values, as a lookup does its indices, so it runs even if nobody wants its results.
+  bool fallible = false;
+  /// Holds a result of such an op, once nobody else does.
+  ValueRef kept{};
   bool in_backward = false;
   /// It belongs to a backward pass or an update, or came before one.
   bool before_boundary = false;
@@ -30,8 +34,11 @@ class Tape {
   /// Marks the end of a backward pass or an update: a good place to cut.
   void mark_boundary();
 
-  /// Removes the ops whose results nobody holds.
+  /// Removes the ops whose results nobody holds, but for the fallible ones.
   void drop_dead_ops();
+
+  /// The bytes of the launched values that only pending ops hold.
+  int64_t held_bytes();
 
   /// Each of these removes ops from the tape and returns those whose results are still held, in order.
   std::vector<PendingOp> take_all();

@@ -55,7 +55,7 @@ Tensor& fill_with_number_(Tensor& self, const at::Scalar& value) {
   if (self.sizes() != sizes) distinct = at::native::as_strided_tensorimpl(self, sizes, self.strides());
   const Tensor& target = distinct.defined() ? distinct : self;
   translating_errors([&] {
-    Recorder::get().record(false, [&](Recording& recording) {
+    Recorder::get().record({}, [&](Recording& recording) {
       write(recording, target, constant(recording, type_of(target), number), false);
     });
   });

@@ -5,7 +5,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
-#include <c10/core/GradMode.h>
 
 #include "backend/access.h"
 #include "runtime/ops/memory_ops.h"
@@ -37,7 +36,7 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
     const at::Tensor own = at::empty_strided(to.sizes(), strides, to.scalar_type());
     value = value_of(pool->adopt(own.copy_(from)));
   });
-  recorder.record(false, [&](Recording& recording) { write(recording, to, std::move(value)); });
+  recorder.record({}, [&](Recording& recording) { write(recording, to, std::move(value)); });
 }
 
 }  // namespace
@@ -94,7 +93,7 @@ void copy_tensor(const at::Tensor& to, const at::Tensor& from) {
   }
   const bool all_bytes = to.scalar_type() == at::kByte && from.scalar_type() == at::kByte && to.dim() == 1 &&
                          to.sizes() == from.sizes() && fills_storage(to) && fills_storage(from);
-  Recorder::get().record(c10::GradMode::is_enabled() && from.requires_grad(), [&](Recording& recording) {
+  Recorder::get().record(std::array{&from}, [&](Recording& recording) {
     if (all_bytes) {
       // This is how `deepcopy` copies a storage, whatever is in it.
       cell_of(to.storage()).value = cell_of(from.storage()).value;

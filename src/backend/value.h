@@ -37,10 +37,13 @@ struct Value {
   uint64_t predecessor = 0;
   /// Some storage holds it, or once did.
   bool in_storage = false;
+  /// A view node made it, so it may keep much more alive than itself.
+  bool is_view = false;
   bool is_update = false;
   bool is_parameter = false;
   /// Scratch for the launch that is being put together.
   bool needed = false;
+  int uses = 0;
   ValueId id = kNoValue;
 
   static uint64_t next_serial();

@@ -14,27 +14,41 @@ namespace {
 /// Bounds a formula's terms and inputs together, so that its tiles stay in the first-level cache.
 constexpr size_t kMaxGroupSize = 64;
 
+bool only_views(const Node& node) {
+  const Rule* rule = find_rule(node.op);
+  return rule != nullptr ? rule->view : node.op == ops::kTake || node.op == ops::kTransfer || node.op == ops::kJoin;
+}
+
 /// Groups nodes in one sweep. A group runs where its last member stood, so it may grow only until a node outside it
-/// reads one of its results.
+/// reads one of its results. Nor is it put off past other large work, since it keeps its operands alive until it runs:
+/// accumulated gradients would all be in memory at once.
 class Groups {
  public:
   Groups(const Graph& program, const std::vector<std::optional<Fusion>>& fusions) : leader_(program.nodes.size()) {
     std::iota(leader_.begin(), leader_.end(), 0);
     std::vector<size_t> size(leader_.size());
     std::vector<bool> open(leader_.size());
+    // The bytes that other nodes have made on each device, and on its device before each node.
+    std::unordered_map<int, int64_t> made;
+    std::vector<int64_t> made_before(leader_.size());
     const std::vector<int> producer = producers(program);
     for (int n = 0; n < std::ssize(leader_); ++n) {
       const Node& node = program.nodes[n];
+      made_before[n] = made[node.device];
       if (const auto& fusion = fusions[n]) {
         open[n] = true;
         size[n] = fusion->formula.terms.size() + fusion->sources.size();
+      } else if (!only_views(node)) {
+        for (const ValueId output : node.outputs)
+          made[node.device] += output == kNoValue ? 0 : program.values[output].bytes();
       }
       for (const ValueId input : node.inputs) {
         const int other = producer[input] < 0 ? n : last_of(producer[input]);
         if (other == n || !open[other]) continue;
         const Type& theirs = program.values[input];
         open[other] = false;
-        if (open[n] && program.nodes[other].device == node.device && size[other] + size[n] <= kMaxGroupSize &&
+        if (open[n] && made_before[n] - made_before[other] < theirs.bytes() &&
+            program.nodes[other].device == node.device && size[other] + size[n] <= kMaxGroupSize &&
             theirs.shape == program.values[node.outputs.front()].shape &&
             theirs.order == program.values[node.outputs.front()].order) {
           leader_[other] = n;

@@ -119,7 +119,9 @@ class ReusePlanner {
     }
     for (const Reader& reader : readers_[extent.root]) {
       if (!overlap(reader.extent, extent)) continue;
-      if (reader.node > n || (reader.node == n && reader.value != value)) return false;
+      // A scatter copies a source that lies in its own base.
+      const bool tangled = reader.node == n && reader.value != value && program_.nodes[n].op != ops::kScatter;
+      if (reader.node > n || tangled) return false;
       earlier.push_back(reader.node);
     }
     after_[n].insert(after_[n].end(), earlier.begin(), earlier.end());

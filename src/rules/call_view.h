@@ -26,7 +26,7 @@ class CallView {
  public:
   /// A tensor argument by name, or an element of a list of them.
   struct Tensor {
-    Tensor(const char* argument) : name(argument) {}  // NOLINT(google-explicit-constructor)
+    Tensor(const char* argument) : name(argument) {}   // NOLINT(google-explicit-constructor)
     Tensor(Operand operand) : index(operand.index) {}  // NOLINT(google-explicit-constructor)
     const char* name = nullptr;
     int index = -1;

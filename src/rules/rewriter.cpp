@@ -79,7 +79,8 @@ void Rewriter::replace(int result, Value value) {
   if (!wants(result)) return;
   const Type type = result_type(result);
   value = convert(value, type.dtype);
-  if (type_of(value).shape != type.shape) throw std::logic_error("tutti: the rewrite of " + node().op + " changed a shape");
+  if (type_of(value).shape != type.shape)
+    throw std::logic_error("tutti: the rewrite of " + node().op + " changed a shape");
   graph_.values[value.id] = type;
   replacements_.emplace_back(node().outputs[result], value.id);
 }
@@ -93,7 +94,8 @@ std::vector<ValueId> append_rewritten(Graph& graph, Node node) {
     if (signature && std::ranges::count(signature->factors, Split::kRewritten, &Factor::split) > 0) {
       Rewriter rewriter(graph, node, operands);
       rule->rewrite(rewriter);
-      for (const auto& [old_value, new_value] : rewriter.replacements()) std::ranges::replace(results, old_value, new_value);
+      for (const auto& [old_value, new_value] : rewriter.replacements())
+        std::ranges::replace(results, old_value, new_value);
       return results;
     }
   }

@@ -26,7 +26,8 @@ struct Factor {
   Split split = Split::kAny;
 };
 
-/// A dimension, as the indices of the factors whose product it is, outermost first. A dimension of size 1 may have none.
+/// A dimension, as the indices of the factors whose product it is, outermost first. A dimension of size 1 may have
+/// none.
 using Dim = std::vector<int>;
 using Dims = std::vector<Dim>;
 

@@ -30,7 +30,7 @@ class Executor {
   /// Until `resident` is ready and the run that makes it is over.
   void wait_for(const Resident& resident, double timeout) const;
 
-  /// Until at most `runs` are queued or running.
+  /// Until at most `runs` of those already submitted are queued or running.
   void wait_until_at_most(size_t runs, double timeout) const;
 
   bool idle() const;

@@ -42,11 +42,10 @@ at::Tensor window_of(const Node& node, const at::Tensor& base, std::span<const N
 
 void scatter(const Node& node, const Frame& frame) {
   at::Tensor& result = frame.outputs[0];
-  // `x[:] = x` scatters a value into itself.
-  if (!result.defined() || result.is_alias_of(frame.inputs[1])) {
-    result = copy_in_order(frame.inputs[0], {}, frame.inputs[0].scalar_type());
-  }
-  window_of(node, result, frame.numbers).copy_(frame.inputs[1]);
+  if (!result.defined()) result = copy_in_order(frame.inputs[0], {}, frame.inputs[0].scalar_type());
+  // As in `x[i] = x[i - 1]`.
+  const at::Tensor& source = frame.inputs[1];
+  window_of(node, result, frame.numbers).copy_(source.is_alias_of(result) ? source.clone() : source);
 }
 
 Kernel fused_kernel(const Fusion& fusion, const Type& type) {

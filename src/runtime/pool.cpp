@@ -12,7 +12,9 @@ namespace {
 
 /// The plan cache is bounded by its nodes, of which each takes about a kilobyte, and by the number of its plans.
 constexpr size_t kCachedNodesPerDevice = size_t{1} << 16;
-constexpr size_t kCachedPlans = 512;
+constexpr size_t kMostCachedPlans = 512;
+/// However large they are, since one step may take several.
+constexpr size_t kFewestCachedPlans = 16;
 
 uint64_t next_pool_id() {
   static std::atomic<uint64_t> last = 0;
@@ -48,8 +50,10 @@ std::shared_ptr<const Program> Pool::program_for(const Key& key, const Config& c
               << '\n'
               << to_text(program->plan);
   }
-  const size_t least = kCachedNodesPerDevice * executor_.devices().size() / kCachedPlans;
-  return programs_.insert(key, program, std::max(program->plan.program.nodes.size(), least));
+  const size_t capacity = kCachedNodesPerDevice * executor_.devices().size();
+  return programs_.insert(
+      key, program,
+      std::clamp(program->plan.program.nodes.size(), capacity / kMostCachedPlans, capacity / kFewestCachedPlans));
 }
 
 void Pool::on_first_device(c10::function_ref<void()> work) {

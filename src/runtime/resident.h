@@ -17,6 +17,8 @@ namespace tutti {
 struct Failure {
   std::string cause;
   bool out_of_memory = false;
+  /// It only passes on what went wrong in an earlier run.
+  bool is_old = false;
 
   [[noreturn]] void raise(const std::string& preface = "") const;
 };

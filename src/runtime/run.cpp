@@ -27,6 +27,15 @@ std::shared_ptr<const Failure> failure_of(const std::string& doing, const std::e
       Failure{doing + " failed: " + what, dynamic_cast<const OutOfMemoryError*>(&error) != nullptr});
 }
 
+std::shared_ptr<const Failure> passed_on(std::shared_ptr<const Failure> failure) {
+  if (failure->is_old) return failure;
+  return std::make_shared<Failure>(Failure{
+      .cause = "an earlier error left a tensor without a value, and it is still in use. Assign it a new one, or load a "
+               "checkpoint. That error was: " +
+               failure->cause,
+      .is_old = true});
+}
+
 }  // namespace
 
 Program::Program(Plan planned)
@@ -68,7 +77,7 @@ void Run::bind(const std::shared_ptr<const Failure>& earlier) {
   for (size_t i = 0; i < launch_.inputs.size(); ++i) {
     Resident& resident = *launch_.inputs[i].resident;
     if (auto failure = resident.failure()) {
-      fail(std::move(failure));
+      fail(passed_on(std::move(failure)));
     } else {
       try {
         auto part = first_part;
@@ -154,6 +163,8 @@ bool Run::fall_back(const Launch::Output& output) {
     at::Tensor before;
     if (output.replaces >= 0 && !clobbered_[output.replaces]) {
       before = launch_.inputs[output.replaces].resident->whole().clone();
+    } else if (output.follows >= 0) {
+      before = launch_.outputs[output.follows].resident->whole().clone();
     } else if (output.filled_with) {
       before = at::full(type.shape, to_aten(*output.filled_with), to_aten(type.dtype));
     } else {

@@ -42,7 +42,9 @@ struct Launch {
     std::shared_ptr<Resident> resident{};
     /// The input that it is the new value of, or -1.
     int replaces = -1;
-    /// Or the constant that this same graph first filled the storage with.
+    /// Or the earlier output that it is the new value of, or -1.
+    int follows = -1;
+    /// Or the constant that this same graph filled the storage with.
     std::optional<Number> filled_with{};
     /// It is an optimizer's work, which stands only if the whole run does.
     bool is_update = false;

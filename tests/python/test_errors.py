@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_matches_cpu, on_cpu, run_script
 from torch import optim
-from workloads import descend, mlp
 
 import tutti
+from parity import assert_matches_cpu, on_cpu, run_script
+from workloads import descend, mlp
 
 # Each takes `t(*shape, dtype=...)`, which makes a tensor on the device.
 MISTAKES = {
@@ -79,20 +79,22 @@ def test_scalars_and_indices_may_stay_on_the_cpu():
     assert_matches_cpu(lambda device: (torch.randn(5, 3).to(device) * torch.tensor(2.0))[torch.tensor([4, 0])])
 
 
+@pytest.mark.filterwarnings("ignore::tutti.Warning")
+@pytest.mark.parametrize("kind", [optim.RMSprop, optim.SGD])
 @pytest.mark.parametrize("bad_step", [0, 2])
 @pytest.mark.parametrize("read_before_backward", [False, True])
 def test_a_bad_label_is_named_and_training_goes_on_from_the_last_good_step(
-    bad_step, read_before_backward, devices, float64
+    kind, bad_step, read_before_backward, devices, float64
 ):
     def program(device):
         model = mlp(5, 8, 3).to(device)
-        rmsprop = optim.RMSprop(model.parameters(), momentum=0.5)
+        optimizer = kind(model.parameters(), momentum=0.5)
 
         def step(x, labels):
             loss = F.cross_entropy(model(x.to(device)), labels.to(device))
             if read_before_backward:
                 loss.item()
-            descend(loss, rmsprop).item()
+            descend(loss, optimizer).item()
 
         for index in range(4):
             x, labels = torch.randn(8, 5), torch.randint(3, (8,))
@@ -103,9 +105,33 @@ def test_a_bad_label_is_named_and_training_goes_on_from_the_last_good_step(
             expected = (IndexError, "") if device == "cpu" else (tutti.Error, r"nll_loss\w+ on cpu:\d failed: .*")
             with pytest.raises(expected[0], match=expected[1] + "7 is out of bounds"):
                 step(x, labels)
-        return model.state_dict(), [state["square_avg"] for state in rmsprop.state.values()]
+        return model.state_dict(), [optimizer.state[p]["momentum_buffer"] for p in model.parameters()]
 
     assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda w: w.data.mul_(1e-3), lambda w: w.data[0].fill_(7), lambda w: torch.nn.init.eye_(w)]
+)
+def test_a_failed_step_keeps_the_writes_that_came_before_it(write):
+    def program(device):
+        layer, count = torch.nn.Linear(80, 80).to(device), torch.ones(()).to(device)
+        write(layer.weight)
+        count += 100
+        with pytest.raises((IndexError, tutti.Error), match="out of bounds"):
+            loss = F.cross_entropy(layer(torch.ones(4, 80).to(device)), torch.tensor([0, 1, 2, 99]).to(device))
+            count += descend(loss, optim.Adam(layer.parameters()))
+            count.item()
+        return layer.weight, count
+
+    assert_matches_cpu(program)
+
+
+def test_a_scalar_that_overflows_raises_at_once_after_one_that_fits():
+    scores, mask = torch.ones(4, dtype=torch.half).to("tutti"), torch.ones(4, dtype=torch.bool).to("tutti")
+    scores.masked_fill(mask, -1e4)
+    with pytest.raises(RuntimeError, match="without overflow"):
+        scores.masked_fill(mask, -1e9)
 
 
 def test_a_loop_that_never_reads_still_hears_of_an_error_and_keeps_its_parameters():
@@ -116,6 +142,13 @@ def test_a_loop_that_never_reads_still_hears_of_an_error_and_keeps_its_parameter
         for step in range(10):
             descend(table(torch.tensor([0, 1, 2, 9 if step == 0 else 3]).to("tutti")).sum(), sgd)
     assert torch.equal(table.weight.cpu(), before)
+
+
+def test_a_bad_index_is_reported_even_if_the_loss_is_dropped():
+    table = torch.nn.Embedding(4, 3).to("tutti")
+    table(torch.tensor([0, 1, 9]).to("tutti")).sum().backward()
+    with pytest.raises(tutti.Error, match="index out of range"):
+        table.weight.grad.cpu()
 
 
 def test_only_what_depends_on_a_failed_op_is_lost():

@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from parity import assert_matches_cpu, run_script
 from torch import nn, optim
-from workloads import descend, mlp
 
 import tutti
+from parity import assert_matches_cpu, run_script
+from workloads import descend, mlp
 
 
 def graphs_run():
@@ -43,6 +43,40 @@ def test_forward_passes_that_are_dropped_do_not_keep_their_uploads():
     for _ in range(100):
         model(x.to("tutti"))
     assert tutti.stats()["devices"][0]["peak_bytes"] < 40 * x.nbytes
+
+
+def test_a_running_total_that_is_not_read_does_not_keep_every_batch():
+    x, total = torch.ones(1024, 1024).to("tutti"), torch.zeros((), device="tutti")
+    for step in range(100):
+        scores = x * step
+        total += scores.mean()
+        assert scores.max().item() == step
+    assert sum(device["peak_bytes"] for device in tutti.stats()["devices"]) < 30 * x.nbytes
+    assert total.item() == pytest.approx(sum(range(100)))
+
+
+def test_a_cloned_slice_does_not_keep_what_it_was_cut_from():
+    x = torch.ones(1024, 1024).to("tutti")
+    rows = [(x * step)[-1].clone() for step in range(30)]
+    tutti.synchronize()
+    assert sum(device["peak_bytes"] for device in tutti.stats()["devices"]) < 8 * x.nbytes
+    assert [row[0].item() for row in rows] == list(range(30))
+
+
+def test_accumulated_gradients_are_added_as_they_come():
+    tutti.configure(devices="cpu")
+    layer = nn.Linear(1024, 1024).to("tutti")
+    for _ in range(16):
+        layer(torch.ones(2, 1024).to("tutti")).sum().backward()
+    assert layer.weight.grad.max().item() == 32
+    assert tutti.stats()["devices"][0]["peak_bytes"] < 4 * layer.weight.nbytes
+
+
+def test_a_long_chain_of_reshaped_copies():
+    x = torch.arange(16.0).to("tutti")
+    for _ in range(10_000):
+        x = x.view(4, 4).clone().view(-1).clone()
+    assert x.tolist() == list(range(16))
 
 
 def test_an_upload_copies_at_the_call():

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_matches_cpu, assert_split
 from torch import nn, optim
-from workloads import descend, mlp
 
 import tutti
+from parity import assert_matches_cpu, assert_split
+from workloads import descend, mlp
 
 pytestmark = pytest.mark.usefixtures("float64")
 

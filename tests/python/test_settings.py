@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from parity import assert_matches_cpu, run_script
-from workloads import WORKLOADS
 
 import tutti
+from parity import assert_matches_cpu, run_script
+from workloads import WORKLOADS
 
 
 def names():

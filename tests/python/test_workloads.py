@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from parity import assert_matches_cpu, assert_split, on_cpu, shares
-from workloads import WORKLOADS
 
 import tutti
+from parity import assert_matches_cpu, assert_split, on_cpu, shares
+from workloads import WORKLOADS
 
 jobs = pytest.mark.parametrize("name", WORKLOADS)
 
