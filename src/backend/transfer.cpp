@@ -7,6 +7,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "backend/access.h"
+#include "devices/cores.h"
 #include "runtime/ops/memory_ops.h"
 #include "runtime/tensors.h"
 
@@ -32,6 +33,7 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
   const std::shared_ptr<Pool> pool = recorder.pool();
   ValueRef value;
   pool->on_first_device([&] {
+    const SerialScope serial;
     const Ints strides = dense_strides(span_of(to.sizes()), type_of(to).order);
     const at::Tensor own = at::empty_strided(to.sizes(), strides, to.scalar_type());
     value = value_of(pool->adopt(own.copy_(from)));
@@ -59,6 +61,7 @@ Download::Download(std::span<const at::Tensor* const> tensors) {
     return values;
   });
   recorder.pool()->on_first_device([&] {
+    const SerialScope serial;
     auto value = values_.begin();
     for (size_t i = 0; i < tensors.size(); ++i) {
       const at::Tensor& tensor = *tensors[i];
@@ -78,6 +81,7 @@ void copy_tensor(const at::Tensor& to, const at::Tensor& from) {
   if (!is_tutti(to)) {
     const Download download(std::array{&from});
     const PlainDispatch plain;
+    const SerialScope serial;
     to.copy_(download.tensors().front());
     return;
   }

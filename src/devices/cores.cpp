@@ -77,6 +77,10 @@ void pin_team(const std::vector<int>& cpus) {
 
 std::vector<CoreGroup> core_groups(int devices) { return divide_cores(read_cpu_limits("/", allowed_cpus()), devices); }
 
+SerialScope::SerialScope() : threads_(at::get_num_threads()) { omp_set_num_threads(1); }
+
+SerialScope::~SerialScope() { omp_set_num_threads(threads_); }
+
 void adopt_cores(const CoreGroup& group) {
   // ATen gives a thread the process-wide count at its first parallel op, which would undo ours, so get that over with.
   // It remembers doing so in an inline function, of which LibTorch and this library each have a copy.

@@ -19,4 +19,17 @@ std::vector<CoreGroup> core_groups(int devices);
 /// Other threads keep their own counts.
 void adopt_cores(const CoreGroup& group);
 
+/// While one lives, its thread's ATen calls use no other thread. After a parallel copy the idle members of the team
+/// spin for milliseconds, on cores that the workers need.
+class SerialScope {
+ public:
+  SerialScope();
+  ~SerialScope();
+  SerialScope(const SerialScope&) = delete;
+  SerialScope& operator=(const SerialScope&) = delete;
+
+ private:
+  int threads_;
+};
+
 }  // namespace tutti

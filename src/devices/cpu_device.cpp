@@ -1,4 +1,5 @@
 // A group of cores as a device. CPU devices share an address space, so a transfer between them is a pointer.
+#include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
 #include <utility>
@@ -7,6 +8,7 @@
 #include "devices/cores.h"
 #include "devices/device.h"
 #include "kernels/elementwise.h"
+#include "kernels/matmul.h"
 
 namespace tutti {
 namespace {
@@ -54,6 +56,23 @@ class CpuDevice final : public Device {
     const std::span<const kernels::Array> all(arrays.data(), arrays.size());
     kernels::run_elementwise(
         formula, {is_double, {shape.data(), shape.size()}, all.first(inputs.size()), all.subspan(inputs.size())});
+  }
+
+  at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) override {
+    if (a.scalar_type() != at::kFloat ||
+        (bias.defined() && (bias.sizes() != b.sizes().slice(1) || !bias.is_contiguous())))
+      return {};
+    const auto view_of = [](const at::Tensor& matrix) {
+      return kernels::Matrix{matrix.const_data_ptr<float>(), matrix.stride(0), matrix.stride(1)};
+    };
+    kernels::Product product{a.size(0), b.size(1), a.size(1), view_of(a), view_of(b)};
+    if (!kernels::worth_multiplying(product)) return {};
+    at::Tensor out = a.new_empty({product.rows, product.columns});
+    product.bias = bias.defined() ? bias.const_data_ptr<float>() : nullptr;
+    product.out = out.mutable_data_ptr<float>();
+    product.out_row_stride = product.columns;
+    kernels::multiply(product);
+    return out;
   }
 
   int64_t peak_bytes() const override { return arena_.peak_bytes(); }

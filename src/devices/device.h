@@ -33,12 +33,15 @@ class Device {
   /// Runs `work` on the calling thread, whichever that is. The tensors that it makes are this device's.
   virtual void visit(c10::function_ref<void()> work) = 0;
 
-  /// Another device's tensor, as this one can read it. Only its worker may call this and `run_formula`.
+  /// Another device's tensor, as this one can read it. Only its worker may call this and the next two.
   virtual at::Tensor receive(const at::Tensor& tensor) = 0;
 
   /// The outputs are dense, with one shape and the same strides. Each may be the very same tensor as an input.
   virtual void run_formula(const Formula& formula, std::span<const FormulaInput> inputs,
                            std::span<const at::Tensor> outputs) = 0;
+
+  /// `a b + bias`, if the device has a faster way to it than ATen's, and otherwise undefined. `bias` may be undefined.
+  virtual at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) = 0;
 
   virtual int64_t peak_bytes() const = 0;
   virtual void reset_peak() = 0;

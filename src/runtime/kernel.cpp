@@ -109,6 +109,26 @@ Kernel dispatched_kernel(const Graph& program, const Node& node) {
   };
 }
 
+/// `mm` or `addmm`, by the device's own kernel where it has one.
+Kernel product_kernel(const Graph& program, const Node& node) {
+  const bool biased = node.op == "aten::addmm";
+  std::vector<Slot> scales;
+  for (const Arg& each : node.args) {
+    if (const auto* slot = std::get_if<Slot>(&each.value)) scales.push_back(*slot);
+  }
+  // A rewrite may have given a scale as a constant.
+  if (scales.size() + node.inputs.size() != node.args.size()) return dispatched_kernel(program, node);
+  return [scales, stock = dispatched_kernel(program, node), left = arg<Operand>(node, biased ? "mat1" : "self").index,
+          right = arg<Operand>(node, "mat2").index,
+          bias = biased ? arg<Operand>(node, "self").index : -1](const Frame& frame) {
+    if (std::ranges::all_of(scales, [&](const Slot& slot) { return to_aten(frame.numbers[slot.index]).equal(1); })) {
+      frame.outputs[0] =
+          frame.device.multiply(frame.inputs[left], frame.inputs[right], bias < 0 ? at::Tensor() : frame.inputs[bias]);
+    }
+    if (!frame.outputs[0].defined()) stock(frame);
+  };
+}
+
 template <typename Function>
 Kernel unary(Function function) {
   return [function](const Frame& frame) { frame.outputs[0] = function(frame.inputs[0]); };
@@ -144,6 +164,9 @@ Kernel kernel_for(const Graph& program, const Node& node) {
     return [&node](const Frame& frame) { frame.outputs[0] = window_of(node, frame.inputs[0], frame.numbers); };
   }
   if (node.op == ops::kScatter) return [&node](const Frame& frame) { scatter(node, frame); };
+  if ((node.op == "aten::mm" && node.inputs.size() == 2) || (node.op == "aten::addmm" && node.inputs.size() == 3)) {
+    return product_kernel(program, node);
+  }
   return dispatched_kernel(program, node);
 }
 

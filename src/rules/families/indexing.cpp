@@ -140,7 +140,12 @@ void add_indexing_rules(RuleTable& table) {
 
   add("index_select", [](Sketch& s) { read(s, pick_slices(s)); });
   add("index_add", [](Sketch& s) { write_slices(s, true); });
-  add("index_copy index_reduce index_fill.int_Scalar index_fill.int_Tensor", [](Sketch& s) { write_slices(s, false); });
+  add("index_reduce", [](Sketch& s) {
+    // The CPU's 16-bit product fails on slices of one element, which a piece may have.
+    require(widened(s.type("self").dtype) == s.type("self").dtype);
+    write_slices(s, false);
+  });
+  add("index_copy index_fill.int_Scalar index_fill.int_Tensor", [](Sketch& s) { write_slices(s, false); });
 
   add("gather", [](Sketch& s) { read(s, pick_elements(s)); });
   add("scatter_add", [](Sketch& s) { write(s, pick_elements(s), true); });
