@@ -81,10 +81,12 @@ TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::m
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
 #define TUTTI_NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): a name and its overload are joined on purpose
   add<to_lower>(m, {AT_FORALL_LOWER_PRECISION_FP(TUTTI_NAME)});
   add<to_float>(m, {AT_FORALL_FP32(TUTTI_NAME) "norm.Scalar", "norm.ScalarOpt_dim"});
   add<float_unless_given>(m, {AT_FORALL_FP32_SET_OPT_DTYPE(TUTTI_NAME)});
   add<to_widest>(m, {AT_FORALL_PROMOTE(TUTTI_NAME) "index_copy"});
+  // NOLINTEND(bugprone-suspicious-missing-comma)
 #undef TUTTI_NAME
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(name);

@@ -67,6 +67,7 @@ std::shared_ptr<const Recipe> infer(const Arguments& arguments) {
   if (!ruled) return nullptr;
   Call call{.node = arguments.node_for(*ruled), .results = {}};
   std::vector<Type> operands;
+  operands.reserve(call.node.inputs.size());
   for (size_t i = 0; i < call.node.inputs.size(); ++i) operands.push_back(type_of(*arguments.tensors()[i]));
   const auto signature = signature_of(call.node, operands);
   if (!signature) return nullptr;

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "runtime/boxed.h"
 
@@ -48,7 +49,7 @@ std::optional<c10::OperatorHandle> ruled_form_of(const c10::FunctionSchema& sche
   };
   for (const auto& [name, rule] : rule_table().rules()) {
     if (rule.view || name.substr(0, name.find('.')) != base) continue;
-    const c10::OperatorHandle candidate = find_op(name);
+    c10::OperatorHandle candidate = find_op(name);
     const c10::FunctionSchema& theirs = candidate.schema();
     if (theirs.returns().size() == written.size() &&
         std::ranges::equal(theirs.arguments(), std::span(arguments).first(arguments.size() - outs), same)) {
@@ -60,8 +61,8 @@ std::optional<c10::OperatorHandle> ruled_form_of(const c10::FunctionSchema& sche
 
 }  // namespace
 
-OpInfo::OpInfo(const c10::OperatorHandle& handle)
-    : op(handle),
+OpInfo::OpInfo(c10::OperatorHandle handle)
+    : op(std::move(handle)),
       name(name_of(op.schema())),
       is_builtin(name.starts_with("aten::") || name.starts_with("tutti::")),
       written(written_arguments(op.schema())) {

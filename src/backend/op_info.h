@@ -12,7 +12,7 @@
 namespace tutti {
 
 struct OpInfo {
-  explicit OpInfo(const c10::OperatorHandle& handle);
+  explicit OpInfo(c10::OperatorHandle handle);
 
   c10::OperatorHandle op;
   std::string name;

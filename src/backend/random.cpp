@@ -103,6 +103,7 @@ Tensor normal(Mean mean, Deviation deviation, MaybeGenerator generator) {
   return normal_out<Mean, Deviation>(mean, deviation, std::move(generator), out);
 }
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes generators by value
 Tensor& exponential_(Tensor& self, double rate, MaybeGenerator generator) {
   try_on_cpu(self, [&](const Tensor& trial, const at::Generator& spare) { trial.exponential_(rate, spare); });
   generate(self, "tutti::exponential", {seed_from(generator), {"rate", rate}});
@@ -112,11 +113,12 @@ Tensor& exponential_(Tensor& self, double rate, MaybeGenerator generator) {
 Tensor& bernoulli_(Tensor& self, double p, MaybeGenerator generator) {
   try_on_cpu(self, [&](const Tensor& trial, const at::Generator& spare) {
     // For a valid number, the stock kernel would spend longer setting up MKL's generator than a step takes to record.
-    0 <= p&& p <= 1 ? trial.bernoulli_(at::zeros({}), spare) : trial.bernoulli_(p, spare);
+    (p >= 0 && p <= 1) ? trial.bernoulli_(at::zeros({}), spare) : trial.bernoulli_(p, spare);
   });
   generate(self, "tutti::bernoulli", {seed_from(generator), {"p", p}});
   return self;
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 Tensor& bernoulli_each_(Tensor& self, const Tensor& p, MaybeGenerator generator) {
   try_on_cpu(self, [&](const Tensor& trial, const at::Generator& spare) {

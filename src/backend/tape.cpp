@@ -6,7 +6,7 @@
 namespace tutti {
 
 void Tape::mark_boundary() {
-  for (size_t i = ops_.size(); i-- > 0 && !ops_[i].before_boundary;) ops_[i].before_boundary = true;
+  for (auto op = ops_.rbegin(); op != ops_.rend() && !op->before_boundary; ++op) op->before_boundary = true;
 }
 
 void Tape::drop_dead_ops() {

@@ -97,7 +97,7 @@ const Tensor& resize_(const Tensor& self, at::IntArrayRef size, std::optional<at
     TORCH_CHECK(*format != at::MemoryFormat::Preserve, "Unsupported memory format", *format);
     self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   }
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the op's signature
 }
 
 Tensor& set_storage_(Tensor& self, at::Storage source, int64_t offset, at::IntArrayRef size, at::IntArrayRef stride) {

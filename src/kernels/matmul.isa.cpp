@@ -3,17 +3,10 @@
 // Goto's scheme. A tile of the result stays in registers, a strip of `a` in the first-level cache and a block of `b` in
 // the second, while the next block of `b` is fetched from memory.
 
-// GCC 12 warns about its own AVX-512 intrinsics.
-#if defined(CPU_CAPABILITY_AVX512) && !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
 #include "kernels/matmul.h"
 
-#include <ATen/cpu/vec/vec.h>
+#include "kernels/vec.h"
 
-// NOLINTBEGIN(modernize-avoid-c-arrays): the members of std::array are inline functions
 namespace tutti::kernels::CPU_CAPABILITY {
 namespace {
 
@@ -184,4 +177,3 @@ void multiply_serially(const Product& product, float* scratch) {
 }
 
 }  // namespace tutti::kernels::CPU_CAPABILITY
-// NOLINTEND(modernize-avoid-c-arrays)

@@ -1,14 +1,8 @@
 // Compiled once for each instruction set, and so under the limits that tile_ops.isa.cpp explains.
 
-// GCC 12 warns about its own AVX-512 intrinsics.
-#if defined(CPU_CAPABILITY_AVX512) && !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
 #include "kernels/random.h"
 
-#include <ATen/cpu/vec/vec.h>
+#include "kernels/vec.h"
 
 #include <numbers>
 

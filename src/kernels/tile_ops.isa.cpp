@@ -2,13 +2,7 @@
 // file's, baseline code would run AVX instructions. So what runs here calls only its own functions and `at::vec`,
 // whose namespace is named after the instruction set, and the tables are built at compile time.
 
-// GCC 12 warns about its own AVX-512 intrinsics.
-#if defined(CPU_CAPABILITY_AVX512) && !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
-#include <ATen/cpu/vec/vec.h>
+#include "kernels/vec.h"
 
 #include <utility>
 

@@ -72,6 +72,7 @@ class Merger {
  public:
   void add(const Node& member, const Fusion& fusion, bool stored) {
     std::vector<int> ids;
+    ids.reserve(fusion.sources.size() + fusion.formula.terms.size());
     for (const Fusion::Source& source : fusion.sources) ids.push_back(id_of(member, source));
     for (Term term : fusion.formula.terms) {
       for (int& operand : term.operands) operand = ids[operand];
@@ -118,6 +119,7 @@ class Merger {
 
 void fuse(Graph& program) {
   std::vector<std::optional<Fusion>> fusions;
+  fusions.reserve(program.nodes.size());
   for (const Node& node : program.nodes) fusions.push_back(fusion_of(program, node));
   Groups groups(program, fusions);
 

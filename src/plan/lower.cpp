@@ -96,8 +96,8 @@ class Lowering {
 
   void add_whole(int index) {
     const Node& node = graph_.nodes[index];
-    std::vector<ValueId> inputs;
-    for (const ValueId input : node.inputs) inputs.push_back(whole(input, 0));
+    std::vector<ValueId> inputs = node.inputs;
+    for (ValueId& input : inputs) input = whole(input, 0);
     add_part(node, std::move(inputs), 0, 0);
   }
 
@@ -114,8 +114,8 @@ class Lowering {
     const Layout& partial = layout(node.inputs.front());
     placed_[node.outputs.front()].layout = partial;
     for (size_t i = 0; i < partial.shares.size(); ++i) {
-      std::vector<ValueId> inputs;
-      for (const ValueId input : node.inputs) inputs.push_back(part(input, i));
+      std::vector<ValueId> inputs = node.inputs;
+      for (ValueId& input : inputs) input = part(input, i);
       add_part(node, std::move(inputs), i, partial.shares[i].device);
     }
   }
@@ -213,8 +213,8 @@ class Lowering {
           return emit(node, {whole(node.inputs.front(), device)}, type, device);
         }
       }
-      std::vector<ValueId> parts;
-      for (size_t i = 0; i < where.shares.size(); ++i) parts.push_back(transfer(part(value, i), device));
+      std::vector<ValueId> parts(where.shares.size());
+      for (size_t i = 0; i < where.shares.size(); ++i) parts[i] = transfer(part(value, i), device);
       if (where.kind != Kind::kPieces) return combine(parts, where.reduce, device);
 
       placed_[value].joined = true;
@@ -243,9 +243,9 @@ class Lowering {
         }
       }
       if (where.kind == Kind::kPieces) return take(whole(value, share.device), cut, share);
-      std::vector<ValueId> parts;
+      std::vector<ValueId> parts(where.shares.size());
       for (size_t i = 0; i < where.shares.size(); ++i) {
-        parts.push_back(transfer(take(part(value, i), cut, share), share.device));
+        parts[i] = transfer(take(part(value, i), cut, share), share.device);
       }
       return combine(parts, where.reduce, share.device);
     });

@@ -88,7 +88,7 @@ class Run {
   };
 
   void bind(const std::shared_ptr<const Failure>& earlier);
-  void run_step(int node, Lane& lane, Device& device);
+  void run_step(int index, Lane& lane, Device& device);
   void wait(const Step::Wait& until, Lane& lane);
   void fail(std::shared_ptr<const Failure> failure);
   bool fall_back(const Launch::Output& output);

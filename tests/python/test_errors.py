@@ -189,6 +189,16 @@ def test_running_out_of_memory_is_an_error_like_any_other():
     assert torch.ones(3, device="tutti").sum().item() == 3
 
 
+def test_a_wait_without_progress_says_what_each_device_is_doing():
+    tutti.configure(strategy="single", timeout=0.01)
+    x = torch.eye(2500, dtype=torch.float64).to("tutti")
+    y = x @ x
+    with pytest.raises(tutti.DeviceError, match=r"cpu:0 is running aten::mm; cpu:1 has finished"):
+        y.cpu()
+    tutti.configure(timeout=120)
+    assert y.trace().item() == 2500
+
+
 def test_another_pytorch_is_refused_at_import():
     result = run_script("import torch; torch.__version__ = '2.11.0'; import tutti")
     assert f"ImportError: tutti was built against PyTorch {torch.__version__}, but 2.11.0 is installed" in result.stderr

@@ -7,14 +7,11 @@ import itertools
 import re
 import warnings
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
-
-import tutti
 
 DTYPES = [torch.float64, torch.float32, torch.int64, torch.complex128, torch.bool, torch.bfloat16]
 QUICK_SAMPLES = 2
@@ -27,13 +24,6 @@ UNSPECIFIED = re.compile(
     r"(new_)?empty.*|rand.*|bernoulli|multinomial|normal.*|uniform|cauchy|exponential|geometric|log_normal"
     r"|nn\.functional\.(.*dropout.*|rrelu|fractional_max_pool\dd)|(svd|pca)_lowrank"
 )
-
-
-def exceptions():
-    """The operators that the manual lists as not working. They must raise, never give a wrong value."""
-    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
-    rows = [line.split("|")[1] for line in page.splitlines() if line.startswith("| `")]
-    return {name for row in rows for name in re.findall(r"`([^`]+)`", row)}
 
 
 def copy_to(device, value):
@@ -127,15 +117,7 @@ OPERATORS = [op for op in op_db if op.supported_dtypes("cpu") & set(DTYPES) and 
 def test_operator_agrees_with_the_cpu(op, request):
     everything = request.config.getoption("--all-samples")
     dtypes = [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")]
-
-    def check_all():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for dtype in dtypes if everything else dtypes[:1]:
-                check(op, dtype, None if everything else QUICK_SAMPLES)
-
-    if op.full_name in exceptions():
-        with pytest.raises((tutti.Error, NotImplementedError)):
-            check_all()
-    else:
-        check_all()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for dtype in dtypes if everything else dtypes[:1]:
+            check(op, dtype, None if everything else QUICK_SAMPLES)

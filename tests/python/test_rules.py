@@ -156,3 +156,15 @@ def test_a_wrong_size_raises_at_the_call(mistake):
     with pytest.raises(RuntimeError) as ours:
         mistake(torch.ones(ROWS).to("tutti"))
     assert str(ours.value) == str(stock.value)
+
+
+@pytest.mark.parametrize("scales", [{}, {"alpha": 2}, {"beta": 0.5}])
+@pytest.mark.parametrize("bias_shape", [(70,), (1, 70), (200, 70), ()])
+def test_products_large_enough_for_a_device_s_own_kernel(scales, bias_shape):
+    def program(device):
+        operands = [torch.randint(-4, 5, shape).float() for shape in (bias_shape, (200, 90), (70, 90))]
+        bias, x, weight = (operand.to(device).requires_grad_() for operand in operands)
+        y = torch.addmm(bias, x, weight.T, **scales)
+        return y, torch.autograd.grad(y, [bias, x, weight], y.detach().sign())
+
+    assert_matches_cpu(program, rtol=0, atol=0)

@@ -60,7 +60,8 @@ def test_the_environment_is_read_at_first_use_and_import_starts_no_worker():
         import glob, os, torch, tutti
 
         def workers():
-            return sorted(name for path in glob.glob("/proc/self/task/*/comm") if "tutti" in (name := open(path).read().strip()))
+            names = [open(path).read().strip() for path in glob.glob("/proc/self/task/*/comm")]
+            return sorted(name for name in names if "tutti" in name)
 
         torch.manual_seed(0)
         print(workers())

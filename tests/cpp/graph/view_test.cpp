@@ -41,7 +41,7 @@ Ints positions(const ViewPath& path, const Ints& sizes) {
 }
 
 TEST(DecodeView, APathReachesExactlyTheViewsElements) {
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random(1);
   const auto below = [&](int64_t bound) { return static_cast<int64_t>(random() % bound); };
   int decoded = 0;
   for (int round = 0; round < 20000; ++round) {
