@@ -12,6 +12,7 @@
 #include <torch/library.h>
 
 #include <cmath>
+#include <span>
 
 #include "backend/layouts.h"
 
