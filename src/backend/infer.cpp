@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "runtime/boxed.h"
@@ -17,7 +18,8 @@ Ints strides_like(const at::Tensor& model, const Shape& sizes, bool keep_broadca
   for (int64_t dim = 0; dim < model.dim(); ++dim) {
     if (keep_broadcasts && model.stride(dim) == 0) strides[dim] = 0;
     for (int64_t other = 0; other < model.dim(); ++other) {
-      const auto place = [&](int64_t d) { return std::pair(model.stride(d), model.size(d) > 1 ? -d : INT64_MIN); };
+      // Of two dimensions with one stride, as overlapping windows have, ATen takes the longer for the outer.
+      const auto place = [&](int64_t d) { return std::tuple(model.stride(d), model.size(d), -d); };
       if (model.size(other) > 1 && model.stride(other) != 0 && place(other) < place(dim)) strides[dim] *= sizes[other];
     }
   }

@@ -79,6 +79,12 @@ def test_a_long_chain_of_reshaped_copies():
     assert x.tolist() == list(range(16))
 
 
+def test_a_result_of_overlapping_windows_has_the_cpu_s_strides():
+    for size in (2, 7):
+        cpu, ours = (torch.ones(8).to(device).unfold(0, size, 1).relu() for device in ("cpu", "tutti"))
+        assert ours.stride() == cpu.stride()
+
+
 def test_an_upload_copies_at_the_call():
     host = torch.zeros(5)
     doubled = host.to("tutti", non_blocking=True) * 2
