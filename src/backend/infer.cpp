@@ -12,9 +12,10 @@
 namespace tutti {
 namespace {
 
-/// Dense strides for `sizes` that order its dimensions as those of `model` do. `model` has size 1 in the same places.
+/// Strides for `sizes` that order its dimensions as those of `model` do. `model` has size 1 in the same places.
 Ints strides_like(const at::Tensor& model, const Shape& sizes, bool keep_broadcasts) {
-  Ints strides(sizes.size(), 1);
+  // ATen lays results out by other rules when an operand has gaps, so the miniature of one must have them too.
+  Ints strides(sizes.size(), model.is_non_overlapping_and_dense() ? 1 : 2);
   for (int64_t dim = 0; dim < model.dim(); ++dim) {
     if (keep_broadcasts && model.stride(dim) == 0) strides[dim] = 0;
     for (int64_t other = 0; other < model.dim(); ++other) {
