@@ -102,3 +102,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
+
+
+def _lazy_init() -> None:
+    """Without this, PyTorch 2.11 never counts the device as initialized, and skips `torch.accelerator.synchronize`."""
