@@ -14,8 +14,6 @@ find_library(torch_python torch_python PATHS ${TORCH_ROOT}/lib ${TORCH_PYTHON_PR
 Python_add_library(tutti_python MODULE WITH_SOABI ${binding_sources})
 set_target_properties(tutti_python PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${package_dir})
 target_include_directories(tutti_python PRIVATE src)
-target_compile_definitions(tutti_python PRIVATE
-  TUTTI_VERSION="${PROJECT_VERSION}" TUTTI_TORCH_VERSION="${TORCH_VERSION}")
 target_link_libraries(tutti_python PRIVATE tutti::tutti tutti_openmp ${torch_python})
 
 # Types pass between two extensions only if their pybind11 agrees, so PyTorch's own copy comes first.
