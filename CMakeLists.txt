@@ -28,6 +28,7 @@ if(TUTTI_ENGINE)
 
   set(engine_folders kernels devices runtime backend)
   include(cmake/library.cmake)
+  include(cmake/sim.cmake)
   include(cmake/python.cmake)
   include(cmake/install.cmake)
 

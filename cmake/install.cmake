@@ -2,7 +2,7 @@
 
 include(CMakePackageConfigHelpers)
 
-set(installed_libraries tutti)
+set(installed_libraries tutti tutti_sim)
 if(binding_sources)
   list(APPEND installed_libraries tutti_python)
 endif()

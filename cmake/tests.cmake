@@ -1,4 +1,4 @@
-# Three GoogleTest programs, each linked with no more than it tests.
+# GoogleTest programs, each linked with no more than it tests.
 
 find_package(GTest CONFIG QUIET)
 if(NOT TARGET GTest::gmock_main)
@@ -35,4 +35,5 @@ tutti_add_tests(plain_tests FOLDERS ${plain_folders} LIBRARIES tutti_plain)
 if(TUTTI_ENGINE)
   tutti_add_tests(engine_tests FOLDERS ${engine_folders} OBJECTS ${tutti_objects} LIBRARIES tutti_internals)
   tutti_add_tests(api_tests FOLDERS api LIBRARIES tutti::tutti)
+  tutti_add_tests(sim_tests FOLDERS sim LIBRARIES tutti_sim)
 endif()

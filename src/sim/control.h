@@ -18,7 +18,7 @@ struct LinkFault {
   enum class Kind : uint8_t {
     /// The destination is filled with zeros.
     kZeros,
-    /// Small copies arrive whole, and large ones only in part.
+    /// Copies of up to 4 KiB arrive whole. Of a larger one, only the first half does.
     kPartial,
     /// The copy never ends, and so neither does anything that waits for it.
     kStall,
@@ -50,3 +50,6 @@ inline constexpr const char* kDriverSymbol = "tutti_sim_driver";
 using DriverFunction = Driver* (*)();
 
 }  // namespace tutti::sim
+
+/// For programs that link the library.
+extern "C" __attribute__((visibility("default"))) tutti::sim::Driver* tutti_sim_driver();

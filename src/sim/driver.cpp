@@ -1,0 +1,71 @@
+// What the library exports: the driver of control.h, and the functions of testing.h.
+#include <algorithm>
+
+#include "sim/control.h"
+#include "sim/memory.h"
+#include "sim/pinned.h"
+#include "sim/testing.h"
+#include "sim/world.h"
+
+namespace tutti::sim {
+namespace {
+
+class WorldDriver final : public Driver {
+ public:
+  void set_capacity(int device, int64_t bytes) override { Locked()->devices[checked_index(device)].capacity = bytes; }
+  void set_link_faults(const LinkFault* faults, int count) override {
+    const Locked world;
+    world->link_faults.assign(faults, faults + count);
+    world->graphs = 0;
+  }
+  void count_graph() override { ++Locked()->graphs; }
+  c10::Allocator* pinned_allocator() override { return sim::pinned_allocator(); }
+};
+
+void forget_faults(World& world) {
+  world.countdowns = {};
+  world.stalls.clear();
+  world.violations = 0;
+  for (Device& device : world.devices) {
+    device.failure.reset();
+    device.violation.clear();
+  }
+}
+
+}  // namespace
+}  // namespace tutti::sim
+
+using tutti::sim::Locked;
+
+tutti::sim::Driver* tutti_sim_driver() {
+  static tutti::sim::WorldDriver driver;
+  return &driver;
+}
+
+void tutti_sim_inject(int32_t kind, int64_t nth) {
+  const Locked world;
+  if (kind >= 0 && std::cmp_less(kind, world->countdowns.size())) world->countdowns[kind] = nth;
+}
+
+int32_t tutti_sim_injection_pending() {
+  const Locked world;
+  return std::any_of(world->countdowns.begin(), world->countdowns.end(), [](int64_t left) { return left > 0; }) ? 1 : 0;
+}
+
+void tutti_sim_reset() { tutti::sim::complete_everything(tutti::sim::forget_faults); }
+
+int64_t tutti_sim_kernels() { return Locked()->kernels; }
+
+int64_t tutti_sim_copies() { return Locked()->copies; }
+
+int64_t tutti_sim_staged_copies() { return Locked()->staged_copies; }
+
+int64_t tutti_sim_violations() { return Locked()->violations; }
+
+const char* tutti_sim_ops() {
+  thread_local std::string text;
+  text.clear();
+  const Locked world;
+  for (const std::string& op : world->ops) text.append(text.empty() ? "" : "\n").append(op);
+  return text.c_str();
+}

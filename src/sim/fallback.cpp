@@ -1,0 +1,96 @@
+#include "sim/fallback.h"
+
+#include <algorithm>
+
+#include "sim/cuda_rules.h"
+#include "sim/kernel.h"
+
+namespace tutti::sim {
+namespace {
+
+using at::Tensor;
+using c10::IValue;
+using torch::jit::Stack;
+
+/// Replaces each tensor in the value. A list is replaced too, since the caller may share it.
+void map_tensors(IValue& value, c10::function_ref<Tensor(Tensor)> convert) {
+  if (value.isTensor()) {
+    value = convert(std::move(value).toTensor());
+  } else if (value.isTensorList()) {
+    std::vector<Tensor> tensors = value.toTensorVector();
+    value = IValue();
+    for (Tensor& tensor : tensors) tensor = convert(std::move(tensor));
+    value = std::move(tensors);
+  } else if (value.isOptionalTensorList()) {
+    c10::List<std::optional<Tensor>> tensors;
+    for (std::optional<Tensor>& tensor : value.toOptionalTensorVector()) {
+      tensors.push_back(tensor ? std::optional(convert(*std::move(tensor))) : std::nullopt);
+    }
+    value = std::move(tensors);
+  }
+}
+
+void check_not_view(const c10::OperatorHandle& op) {
+  for (const c10::Argument& result : op.schema().returns()) {
+    TORCH_CHECK_NOT_IMPLEMENTED(result.alias_info() == nullptr || result.alias_info()->isWrite(),
+                                "sim does not have the view op ", full_name(op));
+  }
+}
+
+Stack host_arguments(const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments, Kernel& kernel) {
+  Stack host = arguments.vec();
+  for (size_t i = 0; i < host.size(); ++i) {
+    if (host[i].isDevice() && host[i].toDevice().type() == kType) {
+      kernel.use_device(host[i].toDevice());
+      host[i] = c10::Device(c10::kCPU);
+    }
+    const bool written = is_written(op, arguments, i);
+    map_tensors(host[i], [&](const Tensor& tensor) {
+      if (written) return kernel.write(tensor);
+      return tensor.defined() && tensor.is_cpu() && may_be_on_host(op, i, tensor) ? tensor : kernel.read(tensor);
+    });
+  }
+  return host;
+}
+
+Stack call_on_cpu(const c10::OperatorHandle& op, Stack stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  return stack;
+}
+
+/// The CPU throws alike for a bad shape and for a bad value. It was a value if the op accepts other values, and that
+/// second call also gives the results their shapes.
+Stack compute(const c10::OperatorHandle& op, Stack& arguments, Kernel& kernel) {
+  replace_zero_divisors(op, arguments);
+  try {
+    return call_on_cpu(op, arguments);
+  } catch (const std::exception& error) {
+    if (!replace_asserted_values(op, arguments)) throw;
+    Stack results = call_on_cpu(op, arguments);
+    const auto* checked = dynamic_cast<const c10::Error*>(&error);
+    kernel.fail_late(checked != nullptr ? checked->msg() : error.what());
+    return results;
+  }
+}
+
+}  // namespace
+
+void fallback(const c10::OperatorHandle& op, Stack* stack) {
+  const c10::ArrayRef<IValue> arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  Kernel kernel(full_name(op));
+  check_not_view(op);
+  check_implemented(op, arguments);
+
+  Stack host = host_arguments(op, arguments, kernel);
+  Stack results;
+  kernel.run([&] { results = compute(op, host, kernel); });
+  if (synchronizes(op, arguments)) synchronize(current_stream(kernel.device()));
+
+  torch::jit::drop(*stack, arguments.size());
+  for (IValue& result : results) {
+    map_tensors(result, [&](Tensor tensor) { return kernel.result(std::move(tensor)); });
+    stack->push_back(std::move(result));
+  }
+}
+
+}  // namespace tutti::sim

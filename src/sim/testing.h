@@ -1,0 +1,46 @@
+// What tests may do to `sim` and ask of it, as C functions that ctypes can call. Any thread may call any of them.
+#pragma once
+
+#include <cstdint>
+
+namespace tutti::sim {
+
+/// The first argument of `tutti_sim_inject`.
+enum Injection : int32_t {
+  /// A kernel launch throws at once. The device is unharmed.
+  kLaunchError = 0,
+  /// A kernel fails as on a device-side assert: late, and for good.
+  kLateError = 1,
+  /// An allocation of device memory, which may be an op's result, throws `c10::OutOfMemoryError`.
+  kOutOfMemory = 2,
+  /// A kernel or a copy never completes.
+  kStall = 3,
+};
+
+}  // namespace tutti::sim
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+/// Makes the `nth` occasion from now go wrong, on whichever device: 1 is the next, and 0 withdraws the injection.
+/// Each kind has one slot. An unknown kind is ignored.
+void tutti_sim_inject(int32_t kind, int64_t nth);
+/// 1 while an injection has yet to happen, else 0.
+int32_t tutti_sim_injection_pending();
+/// Forgets injections, sticky errors and violations, and completes all work, stalled or not. Link faults, capacities,
+/// live tensors and the other counters stay.
+void tutti_sim_reset();
+
+/// Launches so far: one for each op that computes, be it a `_foreach_` op or a copy within a device.
+int64_t tutti_sim_kernels();
+/// Copies so far between two devices, or between a device and the host, as by `item()`.
+int64_t tutti_sim_copies();
+/// Those of the copies that were not a plain memcpy.
+int64_t tutti_sim_staged_copies();
+/// Unordered accesses found since the last reset.
+int64_t tutti_sim_violations();
+/// The ops that have reached a device, sorted, one a line, such as `aten::add.Tensor`. An op that CUDA too serves by
+/// calling others appears as those. The text is valid until the calling thread asks again.
+const char* tutti_sim_ops();
+}
+#pragma GCC visibility pop
