@@ -72,7 +72,7 @@ bool is_pinned(const void* address) {
 void copy_from_pinned(const Work& work, Bytes device, Bytes pinned) {
   auto& [mutex, list] = flights();
   const auto is_arriving = [&](const Flight& earlier) { return earlier.to_host() && overlap(earlier.pinned, pinned); };
-  if (const std::lock_guard lock(mutex); std::any_of(list.begin(), list.end(), is_arriving)) {
+  if (const std::scoped_lock lock(mutex); std::any_of(list.begin(), list.end(), is_arriving)) {
     // A copy by way of the host, ordered by an event. Its source is bound to change, so it isn't watched.
     std::memcpy(device.data(), pinned.data(), pinned.size());
     for (const Flight& earlier : list) {
@@ -83,7 +83,7 @@ void copy_from_pinned(const Work& work, Bytes device, Bytes pinned) {
   std::memcpy(device.data(), pinned.data(), pinned.size());
   Flight flight = begin(work, pinned);
   flight.hash = hash_of(device);
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   list.push_back(std::move(flight));
 }
 
@@ -91,7 +91,7 @@ void copy_to_pinned(const Work& work, Bytes pinned, Bytes device) {
   Flight flight = begin(work, pinned);
   flight.delivery.assign(device.begin(), device.end());
   auto& [mutex, list] = flights();
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   // The ordering check has found that this copy comes after those that read the buffer, so it may change their source.
   std::erase_if(list, [&](const Flight& earlier) {
     if (earlier.to_host() || !overlap(earlier.pinned, pinned)) return false;
@@ -104,7 +104,7 @@ void copy_to_pinned(const Work& work, Bytes pinned, Bytes device) {
 
 void complete_on_host(const Clock& clock) {
   auto& [mutex, list] = flights();
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   std::erase_if(list, [&](const Flight& flight) {
     if (!clock.covers(flight.moment)) return false;
     flight.to_host() ? deliver(flight) : check_source(flight);
@@ -115,7 +115,7 @@ void complete_on_host(const Clock& clock) {
 
 void complete_everything(void (*also)(World&)) {
   auto& [mutex, list] = flights();
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   Locked world;
   for (const auto& lane : world->lanes) world->host.include(lane->clock);
   std::erase_if(list, [&](const Flight& flight) {

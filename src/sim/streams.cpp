@@ -95,7 +95,7 @@ void record(Event& event, c10::Stream stream) {
 
 void wait(c10::Stream stream, const Event& event) {
   Lane& lane = lane_of(stream);
-  const std::lock_guard running(lane.running);
+  const std::scoped_lock running(lane.running);
   const Locked world;
   world->raise_errors(lane.device());
   if (lane.clock.covers(event.clock) || world->host.covers(event.clock)) return;

@@ -82,7 +82,7 @@ class Work {
   void fail(World& world, const std::string& reason);
 
   Lane& lane_;
-  std::lock_guard<std::mutex> running_;
+  std::scoped_lock<std::mutex> running_;
   Moment moment_;
   bool failed_ = false;
 };

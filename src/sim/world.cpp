@@ -45,7 +45,10 @@ const std::shared_ptr<Block>* World::find(const std::byte* address) const {
   return address < block->bytes.data() + block->bytes.size() ? &block : nullptr;
 }
 
-bool World::strikes(Injection kind) { return countdowns[kind] > 0 && --countdowns[kind] == 0; }
+bool World::strikes(Injection kind) {
+  if (countdowns[kind] <= 0) return false;
+  return --countdowns[kind] == 0;
+}
 
 bool World::is_stalled(const Clock& clock) const {
   return std::any_of(stalls.begin(), stalls.end(), [&](Moment stall) { return clock.covers(stall); });
