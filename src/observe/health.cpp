@@ -83,7 +83,7 @@ std::string explain_nan(const NanOrigin& origin) {
   if (bad != backward && bad != seen.end()) {
     return text + "in the backward pass, between " + describe_layer(bad->layer) + " and " +
            describe_layer(std::prev(bad)->layer) +
-           ". Look there for a root, norm or power at zero, or a where() that hides a NaN.";
+           ". Look there for a root, norm or power at zero, or a where() that hides a NaN; or lower the learning rate.";
   }
   if (backward != seen.begin()) {
     return text + "in the loss or its gradient, after " + describe_layer(std::prev(backward)->layer) +

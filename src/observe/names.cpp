@@ -37,7 +37,7 @@ std::string text_of(const Group& group) {
   for (auto at = group.numbers.begin(); at != group.numbers.end();) {
     const unsigned first = *at;
     unsigned last = first;
-    while (++at != group.numbers.end() && *at == last + 1) ++last;
+    for (++at; at != group.numbers.end() && *at == last + 1; ++at) ++last;
     if (!runs.empty()) runs += ',';
     runs += std::to_string(first);
     if (last != first) runs.append("-").append(std::to_string(last));
