@@ -222,7 +222,7 @@ def test_streams_and_events():
     assert end.query() and side.query()
     assert start.elapsed_time(end) > 0
     assert_on_tutti(product, x @ x)
-    with pytest.raises(tutti.Error, match="Remove torch.cuda.CUDAGraph"):
+    with pytest.raises(tutti.Error, match="CUDA graph cannot be captured"):
         torch.cuda.CUDAGraph()
 
 
@@ -326,3 +326,13 @@ def test_compiled_code_may_name_cuda():
     product, total = torch.compile(step, fullgraph=True)(x, "cuda")
     assert product.device == total.device == TUTTI
     assert_close((product.cpu(), total.cpu()), (step(x, "cpu")[0], x.sum()))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_compiled_code_may_ask_about_cuda():
+    def step(x):
+        torch.cuda.synchronize()
+        assert x.device.type != "cpu"
+        return x + torch.cuda.is_available() + torch.cuda.current_device() + torch.cuda.get_device_capability()[0]
+
+    assert_on_tutti(torch.compile(step, fullgraph=True)(torch.zeros(1).cuda()), torch.tensor([9.0]))

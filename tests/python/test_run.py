@@ -112,7 +112,8 @@ def test_workers_see_cuda_as_the_script_does(python):
             total = torch.zeros(2, device="cuda")
             assert torch.cuda.device_count() == 3
             for method in ("fork", "spawn", "forkserver"):
-                for x, counts in DataLoader(Squares(), 2, num_workers=1, multiprocessing_context=method, pin_memory=True):
+                loader = DataLoader(Squares(), 2, num_workers=1, multiprocessing_context=method, pin_memory=True)
+                for x, counts in loader:
                     total += x.cuda(non_blocking=True) * counts.cuda()
             print(total.tolist())
     """

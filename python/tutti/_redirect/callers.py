@@ -9,8 +9,18 @@
 
 import enum
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import PurePath
+from typing import Any, TypeVar
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Where Dynamo makes the calls of the code that it traces.
+_TRACERS = ("torch._dynamo.variables.torch", "torch._dynamo.utils")
+_not_script: set[str | None] = set()
 
 
 class Caller(enum.Enum):
@@ -25,11 +35,38 @@ def caller(depth: int = 1) -> Caller:
         names = sys._getframe(depth + 1).f_globals
     except ValueError:  # the interpreter did, as it does for an exit handler
         return Caller.SCRIPT
-    return _classify(names.get("__name__"), names.get("__file__"))
+    module = names.get("__name__")
+    found = _classify(module, names.get("__file__"))
+    if found is not Caller.SCRIPT:
+        _not_script.add(module)
+    return found
+
+
+def caller_is_script() -> bool:
+    """`caller() is Caller.SCRIPT` in less time, since PyTorch's optimizers ask for `device.type` all through a step."""
+    try:
+        module = sys._getframe(2).f_globals.get("__name__")
+    except ValueError:
+        return True
+    return module not in _not_script and caller(2) is Caller.SCRIPT
+
+
+# Code that Dynamo traces is told no, rather than have its graph broken.
+vars(caller_is_script)["_dynamo_marked_constant"] = True
+
+
+def asks_for_caller(function: _F) -> _F:
+    """Keeps `torch.compile` from compiling a function that uses `caller`, of which it would warn."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 @cache
 def _classify(module: str | None, file: str | None) -> Caller:
+    if module in _TRACERS:
+        return Caller.LIBRARY
     package = (module or "").partition(".")[0]
     if package in ("torch", "triton", "tutti"):
         return Caller.PYTORCH

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from .callers import Caller, caller
+from .callers import asks_for_caller, caller_is_script
 from .devices import TUTTI
 
 
@@ -37,11 +37,13 @@ _EITHER = _TuttiOrCuda("tutti")
 def _install_is_cuda() -> None:
     stock = vars(torch._C.TensorBase)["is_cuda"].__get__
 
+    @asks_for_caller
     def is_cuda(self: torch.Tensor) -> bool:
-        return bool(stock(self)) or (self.device == TUTTI and caller() is Caller.SCRIPT)
+        return bool(stock(self)) or (self.device == TUTTI and caller_is_script())
 
+    @asks_for_caller
     def packed_is_cuda(self: PackedSequence) -> bool:
-        return self.data.is_cuda or (self.data.device == TUTTI and caller() is Caller.SCRIPT)
+        return self.data.is_cuda or (self.data.device == TUTTI and caller_is_script())
 
     torch.Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
     PackedSequence.is_cuda = property(packed_is_cuda)  # type: ignore[assignment, method-assign]
@@ -50,9 +52,10 @@ def _install_is_cuda() -> None:
 def _install_device_type() -> None:
     stock = vars(torch.device)["type"].__get__
 
+    @asks_for_caller
     def device_type(self: torch.device) -> str:
         name: str = stock(self)
-        return _EITHER if name == "tutti" and caller() is Caller.SCRIPT else name
+        return _EITHER if name == "tutti" and caller_is_script() else name
 
     # `torch.device` can be neither subclassed nor assigned to, so this writes to its dict as a C extension would.
     (attributes,) = gc.get_referents(vars(torch.device))

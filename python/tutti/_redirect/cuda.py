@@ -9,8 +9,8 @@ import torch
 import tutti
 
 from .. import _C, _device_module
-from .callers import Caller, caller
-from .devices import index_of, pool_size, selected, translate_type
+from .callers import Caller, asks_for_caller, caller
+from .devices import index_of, pool_size, selected, translate, translate_type
 from .memory import capacity
 from .patching import Function, do_nothing, replace, replace_in_cuda
 
@@ -45,6 +45,15 @@ def _properties(device: Any = None) -> _Properties:
 
 def _device_count() -> int:
     return pool_size() if caller(2) is Caller.SCRIPT else 1
+
+
+def _current_device(stock: Function) -> Function:
+    @asks_for_caller
+    def current_device() -> Any:
+        # PyTorch is redirected too while it has no GPU in use, because the guards of compiled code repeat this call.
+        return stock() if torch.cuda._initialized and caller() is Caller.PYTORCH else selected.index
+
+    return current_device
 
 
 def _set_device(device: Any) -> None:
@@ -98,7 +107,6 @@ _CALLS: dict[str, Function] = {
     "is_initialized": lambda: True,
     "init": do_nothing,
     "device_count": _device_count,
-    "current_device": lambda: selected.index,
     "set_device": _set_device,
     "synchronize": lambda device=None: _C.synchronize(),
     "get_device_properties": _properties,
@@ -124,8 +132,11 @@ _CALLS: dict[str, Function] = {
 def install() -> None:
     for name, ours in _CALLS.items():
         replace_in_cuda(name, ours)
+    replace(torch.cuda, "current_device", _current_device)
     vars(torch.cuda).update(device=_Device, device_of=_DeviceOf)
     replace(torch.random, "fork_rng", _fork_rng)
+    # What `torch.compile` turns `torch.cuda.synchronize` into.
+    replace(torch.accelerator, "synchronize", lambda stock: lambda device=None: stock(translate(device)))
     # Marks for NVIDIA's profilers, which a build of PyTorch without CUDA refuses.
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         replace_in_cuda(name, lambda *args, **kwargs: 0, torch.cuda.nvtx)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.jit import _builtins
 
-from .callers import Caller, caller
+from .callers import Caller, asks_for_caller, caller
 
 Function = Callable[..., Any]
 
@@ -29,6 +29,7 @@ def replace_in_cuda(name: str, ours: Function, owner: ModuleType = torch.cuda) -
     """Replaces `torch.cuda.name` for every caller but PyTorch, also in the submodule that defines it."""
 
     def make(stock: Function) -> Function:
+        @asks_for_caller
         def either(*args: Any, **kwargs: Any) -> Any:
             return (stock if caller() is Caller.PYTORCH else ours)(*args, **kwargs)
 
