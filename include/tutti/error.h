@@ -19,7 +19,7 @@ class TUTTI_API OutOfMemoryError : public Error {
   using Error::Error;
 };
 
-/// A device is missing, or has stopped making progress.
+/// A device is missing, has failed, or has stopped making progress.
 class TUTTI_API DeviceError : public Error {
  public:
   using Error::Error;

@@ -8,12 +8,15 @@ namespace tutti {
 /// The argument of `configure`. A field left unset keeps its value, which at first is that of its environment
 /// variable. Case and spaces don't matter.
 struct Settings {
-  /// `TUTTI_DEVICES`: a comma list such as `4xcpu`. By default, the usable cores in groups.
+  /// `TUTTI_DEVICES`: a comma list of `cuda:1`, `4xcpu` or `4xsim`. By default every visible GPU, or else the usable
+  /// cores in groups.
   std::optional<std::string> devices = std::nullopt;
-  /// `TUTTI_STRATEGY`: `auto`, `single` or `data`.
+  /// `TUTTI_STRATEGY`: `auto`, `single`, `data`, `pipeline` or `tensor`.
   std::optional<std::string> strategy = std::nullopt;
   /// `TUTTI_TIMEOUT`: seconds without progress before a wait throws `DeviceError`.
   std::optional<double> timeout = std::nullopt;
+  /// `TUTTI_MEMORY`: a cap for each device, such as `11GiB`, or a comma list of them. `auto` is what is free.
+  std::optional<std::string> memory = std::nullopt;
 };
 
 }  // namespace tutti

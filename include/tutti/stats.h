@@ -14,6 +14,8 @@ struct DeviceStats {
   double busy_seconds = 0;
   int64_t peak_bytes = 0;
   int64_t bytes_sent = 0;
+  /// What plans may use of its memory.
+  int64_t memory_bytes = 0;
 };
 
 /// Counts of what has run since the start, or since `reset_stats`.

@@ -7,10 +7,18 @@
 
 #include <c10/core/Device.h>
 
+#include <optional>
+#include <string>
+
 #include "tutti/error.h"
 #include "tutti/export.h"
 #include "tutti/settings.h"
 #include "tutti/stats.h"
+#include "tutti/watch.h"
+
+namespace at {
+class Tensor;
+}  // namespace at
 
 namespace tutti {
 
@@ -20,6 +28,26 @@ TUTTI_API c10::Device device();
 
 /// Changes the settings that are given, or none if one is invalid. Live tensors move to the new pool.
 TUTTI_API void configure(const Settings& settings);
+
+/// Pins a tensor to one device of the pool, or with no index lets it go anywhere again, and returns it. A tensor that
+/// is not on tutti is copied there first. The ops that use it follow it, and transfers are inserted.
+TUTTI_API at::Tensor place(const at::Tensor& tensor, std::optional<int> index);
+
+/// The same for all parameters and buffers of a `torch::nn::Module`, given by its holder or a pointer.
+template <typename Pointer>
+  requires requires(Pointer module) { module->parameters(); }
+Pointer place(Pointer module, std::optional<int> index) {
+  module->to(device());
+  for (const auto& tensors : {module->parameters(), module->buffers()}) {
+    for (const auto& tensor : tensors) {
+      if (tensor.defined()) place(tensor, index);
+    }
+  }
+  return module;
+}
+
+/// The plan of the last training step, as text. Waits for what has been launched.
+TUTTI_API std::string explain();
 
 /// Runs what is pending, waits for it, and throws any deferred error.
 TUTTI_API void synchronize();

@@ -6,7 +6,11 @@
 Importing it registers the device and touches no hardware. The pool starts when the first tensor is used.
 """
 
-from typing import TypedDict
+from collections.abc import Sequence
+from itertools import chain
+from typing import TypedDict, TypeVar, cast
+
+import torch
 
 from . import _compatibility  # noqa: F401 - before the extension is loaded
 
@@ -14,6 +18,8 @@ from . import _compatibility  # noqa: F401 - before the extension is loaded
 from . import _C, _register
 from ._build_info import VERSION
 from ._errors import DeviceError, Error, OutOfMemoryError, Warning
+from ._redirect import redirect_cuda
+from ._watch import watch
 
 __version__ = VERSION
 __all__ = [
@@ -24,10 +30,16 @@ __all__ = [
     "Stats",
     "Warning",
     "configure",
+    "explain",
+    "place",
+    "redirect_cuda",
     "reset_stats",
     "stats",
     "synchronize",
+    "watch",
 ]
+
+_Placeable = TypeVar("_Placeable", bound=torch.Tensor | torch.nn.Module)
 
 
 class DeviceStats(TypedDict):
@@ -36,6 +48,7 @@ class DeviceStats(TypedDict):
     busy_seconds: float
     peak_bytes: int
     bytes_sent: int
+    memory_bytes: int
 
 
 class Stats(TypedDict):
@@ -48,19 +61,59 @@ class Stats(TypedDict):
     devices: list[DeviceStats]
 
 
-def configure(*, devices: str | None = None, strategy: str | None = None, timeout: float | None = None) -> None:
+def configure(
+    *,
+    devices: str | None = None,
+    memory: str | int | Sequence[str | int] | None = None,
+    strategy: str | None = None,
+    timeout: float | None = None,
+) -> None:
     """Change the settings that are given, or none if one is invalid. Live tensors move to the new pool.
 
     Args:
-        devices: a comma list such as ``"4xcpu"``. By default ``TUTTI_DEVICES``, or else the usable cores in groups.
-        strategy: ``"auto"``, ``"single"`` or ``"data"``. By default ``TUTTI_STRATEGY``, or else ``"auto"``.
+        devices: a comma list of ``"cuda:1"``, ``"4xcpu"`` or ``"4xsim"``. By default ``TUTTI_DEVICES``, or else every
+            visible GPU, or else the usable cores in groups.
+        memory: a cap for each device, such as ``"11GiB"`` or a number of bytes, or a list of them. By default
+            ``TUTTI_MEMORY``, or else ``"auto"``: what the device has free.
+        strategy: ``"auto"``, ``"single"``, ``"data"``, ``"pipeline"`` or ``"tensor"``. By default ``TUTTI_STRATEGY``,
+            or else ``"auto"``.
         timeout: seconds without progress before a wait raises `DeviceError`. By default ``TUTTI_TIMEOUT``, or 300.
     """
     try:
         seconds = None if timeout is None else float(timeout)
     except (TypeError, ValueError):
         raise Error(f"tutti: timeout={timeout!r} is not valid. It takes a number of seconds.") from None
-    _C.configure(None if devices is None else str(devices), None if strategy is None else str(strategy), seconds)
+    _C.configure(_as_text(devices), _as_text(strategy), seconds, _as_text(memory))
+
+
+def _as_text(setting: object) -> str | None:
+    if isinstance(setting, list | tuple):
+        return ",".join(map(str, setting))
+    return None if setting is None else str(setting)
+
+
+def place(target: _Placeable, index: int | None) -> _Placeable:
+    """Pin a module or a tensor to one device of the pool, and return it. With ``None``, let it go anywhere again.
+
+    A module is moved to tutti in place, and a tensor that is elsewhere is copied there. The ops that use either follow
+    it, and transfers are inserted.
+    """
+    if not isinstance(target, torch.Tensor | torch.nn.Module):
+        raise Error(f"tutti: place() takes a module or a tensor, not {type(target).__name__}.")
+    devices = len(_C.device_names())
+    if index is not None and (isinstance(index, bool) or index not in range(devices)):
+        raise Error(f"tutti: place() was given device {index!r}, but the pool has only 0 to {devices - 1}.")
+    index = None if index is None else int(index)
+    if isinstance(target, torch.Tensor):
+        return cast(_Placeable, _C.place(target.to("tutti"), index))
+    for tensor in chain(target.to("tutti").parameters(), target.buffers()):
+        _C.place(tensor, index)
+    return target
+
+
+def explain() -> str:
+    """The last training step's plan: its strategy, what is where, predictions, and the alternatives that lost."""
+    return _C.explain()
 
 
 def synchronize() -> None:

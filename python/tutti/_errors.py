@@ -18,7 +18,7 @@ class OutOfMemoryError(Error, torch.OutOfMemoryError):
 
 
 class DeviceError(Error):
-    """A device is missing, or has stopped making progress."""
+    """A device is missing, has failed, or has stopped making progress."""
 
 
 class Warning(UserWarning):

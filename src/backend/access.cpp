@@ -12,22 +12,23 @@ namespace {
 
 /// Appends nodes to a value, leaving out those that would change nothing. Each node but the last is held back, since
 /// the last one gets the exact type that the user's tensor has.
-class Chain {
+class ViewChain {
  public:
-  Chain(Recording& recording, ValueRef value) : recording_(recording), value_(std::move(value)), type_(*value_->type) {}
+  ViewChain(Recording& recording, ValueRef value)
+      : recording_(recording), value_(std::move(value)), type_(*value_->type) {}
 
   const Shape& shape() const { return type_.shape; }
 
-  Chain& permute(const Ints& dims) {
+  ViewChain& permute(const Ints& dims) {
     if (std::ranges::is_sorted(dims)) return *this;
     return then(ops::kPermute, {"dims", dims}, permuted(shape(), dims));
   }
 
-  Chain& reshape(const Shape& to) { return to == shape() ? *this : then(ops::kReshape, {"shape", to}, to); }
-  Chain& expand(const Shape& to) { return to == shape() ? *this : then(ops::kExpand, {"size", to}, to); }
-  Chain& in_memory_order() { return permute(Ints(type_.order)); }
+  ViewChain& reshape(const Shape& to) { return to == shape() ? *this : then(ops::kReshape, {"shape", to}, to); }
+  ViewChain& expand(const Shape& to) { return to == shape() ? *this : then(ops::kExpand, {"size", to}, to); }
+  ViewChain& in_memory_order() { return permute(Ints(type_.order)); }
 
-  Chain& slice(const Window& window) {
+  ViewChain& slice(const Window& window) {
     then(ops::kSlice, {}, windowed(shape(), window));
     window_ = &window;
     return *this;
@@ -53,7 +54,7 @@ class Chain {
   }
 
  private:
-  Chain& then(const char* op, Arg arg, Shape result) {
+  ViewChain& then(const char* op, Arg arg, Shape result) {
     end();
     op_ = op;
     arg_ = std::move(arg);
@@ -71,7 +72,7 @@ class Chain {
 
 ValueRef flat(Recording& recording, ValueRef value) {
   const Type type{value->type->dtype, {value->type->numel()}};
-  return Chain(recording, std::move(value)).in_memory_order().reshape(type.shape).end_as(type);
+  return ViewChain(recording, std::move(value)).in_memory_order().reshape(type.shape).end_as(type);
 }
 
 /// The whole storage as elements of the tensor's dtype.
@@ -90,7 +91,10 @@ ValueRef contents(Recording& recording, const at::TensorBase& tensor) {
       recording.emit(ops::kBitcast, {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(dtype)}, {"count", count}},
                      {flat(recording, cell.value)}, {dtype, {count}});
   // Checkpoints are loaded as bytes, which need casting only once.
-  if (cell.value->type->dtype == DType::kByte) cell.value = cast;
+  if (cell.value->type->dtype == DType::kByte) {
+    cast->pin = cell.pin;
+    cell.value = cast;
+  }
   return cast;
 }
 
@@ -106,7 +110,7 @@ ValueRef read_stored(Recording& recording, const at::TensorBase& tensor) {
     return type.dense ? zeros
                       : recording.emit(ops::kExpand, {{"self", Operand{0}}, {"size", type.shape}}, {zeros}, type);
   }
-  if (held->resident && !held->is_parameter) held->is_parameter = is_parameter(tensor);
+  if (held->resident && held->parameter == nullptr && is_parameter(tensor)) held->parameter = tensor.storage().data();
   if (tensor.storage_offset() == 0 && *held->type == type) return held;
 
   ValueRef base = contents(recording, tensor);
@@ -119,7 +123,7 @@ ValueRef read_stored(Recording& recording, const at::TensorBase& tensor) {
                            {"offset", tensor.storage_offset()}},
                           {flat(recording, std::move(base))}, type);
   }
-  Chain chain(recording, std::move(base));
+  ViewChain chain(recording, std::move(base));
   chain.in_memory_order();
   if (!path->window.dims.empty()) chain.reshape(path->base).slice(path->window);
   return chain.reshape(path->packed).permute(inverse(path->order)).expand(type.shape).end_as(type);
@@ -159,8 +163,8 @@ ValueRef scattered(Recording& recording, const at::TensorBase& tensor, ValueRef 
          {"lengths", window.lengths},
          {"steps", window.steps},
          {"start", Slot{}}},
-        {Chain(recording, std::move(base)).in_memory_order().reshape(path->base).end(),
-         Chain(recording, std::move(value)).permute(path->order).reshape(windowed(path->base, window)).end()},
+        {ViewChain(recording, std::move(base)).in_memory_order().reshape(path->base).end(),
+         ViewChain(recording, std::move(value)).permute(path->order).reshape(windowed(path->base, window)).end()},
         {whole.dtype, path->base}, window.start);
   } else {
     result = recording.emit(ops::kScatterStrided,
@@ -170,7 +174,7 @@ ValueRef scattered(Recording& recording, const at::TensorBase& tensor, ValueRef 
                              {"offset", tensor.storage_offset()}},
                             {flat(recording, std::move(base)), std::move(value)}, {whole.dtype, {whole.numel()}});
   }
-  return Chain(recording, std::move(result))
+  return ViewChain(recording, std::move(result))
       .reshape(permuted(whole.shape, whole.order))
       .permute(inverse(whole.order))
       .end_as(whole);
@@ -194,12 +198,24 @@ ValueRef read(Recording& recording, const at::TensorBase& tensor) {
   return with_bits(recording, tensor, read_stored(recording, tensor));
 }
 
+void pin(Recording& recording, const at::TensorBase& tensor, int device) {
+  Cell& cell = cell_of(tensor.storage());
+  cell.pin = device;
+  if (!cell.value || cell.value->pin == device) return;
+  // What makes a pending value may be pinned elsewhere, and a launched one may be another tensor's too.
+  if (cell.value->resident && cell.value.use_count() == 1) {
+    cell.value->pin = device;
+  } else {
+    recording.store(cell, convert(recording, cell.value, Type(*cell.value->type)), false);
+  }
+}
+
 void write(Recording& recording, const at::TensorBase& tensor, ValueRef value, bool computed) {
   if (tensor.numel() == 0) return;
   Type type = type_of(tensor);
   type.dense = true;
   const bool whole = fills_storage(tensor);
-  if (value->type->shape != type.shape) value = Chain(recording, std::move(value)).expand(type.shape).end();
+  if (value->type->shape != type.shape) value = ViewChain(recording, std::move(value)).expand(type.shape).end();
   // Two storages may share a value, unless it is still pending and so may fall back to what one of them held.
   const bool must_copy = value->in_storage ? !value->resident && cell_of(tensor.storage()).value : value->is_view;
   if (whole ? *value->type != type || must_copy : value->type->dtype != type.dtype)

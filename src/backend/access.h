@@ -13,6 +13,9 @@ ValueRef read(Recording& recording, const at::TensorBase& tensor);
 /// Gives the tensor's elements those of `value`, which broadcasts and converts to them.
 void write(Recording& recording, const at::TensorBase& tensor, ValueRef value, bool computed = true);
 
+/// Keeps the tensor's storage on one device of the pool from now on, or with `kUnpinned` lets it go anywhere.
+void pin(Recording& recording, const at::TensorBase& tensor, int device);
+
 /// A dense value with `number` in every element.
 ValueRef constant(Recording& recording, Type type, const Number& number);
 

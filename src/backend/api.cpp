@@ -1,6 +1,9 @@
 // The public functions, and those for language bindings.
+#include "backend/access.h"
+#include "backend/autograd_state.h"
 #include "backend/hooks.h"
 #include "backend/recorder.h"
+#include "observe/explain.h"
 #include "tutti/tutti.h"
 
 namespace tutti {
@@ -15,12 +18,40 @@ Stats stats() { return Recorder::get().idle_pool()->executor().stats(); }
 
 void reset_stats() { Recorder::get().idle_pool()->executor().reset_stats(); }
 
+at::Tensor place(const at::Tensor& tensor, std::optional<int> index) {
+  const int devices = Recorder::get().pool()->hardware().size();
+  if (index && (*index < 0 || *index >= devices)) {
+    throw Error("place() was given device " + std::to_string(*index) + ", but the pool has only 0 to " +
+                std::to_string(devices - 1) + ". Set TUTTI_DEVICES for a larger one.");
+  }
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested())
+    throw Error("place() takes only dense tensors.");
+  at::Tensor moved = tensor.is_privateuseone() ? tensor : tensor.to(device());
+  Recorder::get().record({}, [&](Recording& recording) { pin(recording, moved, index.value_or(kUnpinned)); });
+  return moved;
+}
+
+std::string explain() {
+  const std::shared_ptr<Pool> pool = Recorder::get().idle_pool();
+  const std::optional<StepRecord> step = pool->last_step();
+  return step ? explain(*step, pool->hardware().machine()) : "Nothing has run on this pool yet.\n";
+}
+
 void optimizer_stepped() {
   // A forked child may well train on its CPU.
   if (!in_forked_child()) Recorder::get().flush("an optimizer has stepped");
 }
 
 void shut_down() { Recorder::shut_down(); }
+
+std::vector<std::string> device_names() {
+  const std::shared_ptr<Pool> pool = Recorder::get().pool();
+  std::vector<std::string> names;
+  for (const Machine::Device& each : pool->hardware().machine().devices) names.push_back(each.name);
+  return names;
+}
+
+bool in_backward() { return in_backward_pass(); }
 
 bool in_bad_fork() { return in_forked_child(); }
 

@@ -8,6 +8,9 @@ namespace tutti {
 /// Whether the calling thread is running a backward pass.
 bool in_backward_pass();
 
+/// The sequence number of the autograd node that the calling thread is running or has last made, or -1.
+int64_t autograd_sequence(bool in_backward);
+
 /// Whether the tensor is a leaf that requires a gradient, or a view of one.
 bool is_parameter(const at::TensorBase& tensor);
 

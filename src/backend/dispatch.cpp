@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/access.h"
+#include "backend/autograd_state.h"
 #include "backend/infer.h"
 #include "backend/tensor_ops.h"
 #include "backend/transfer.h"
@@ -19,36 +20,36 @@ namespace {
 
 using torch::jit::Stack;
 
-class Recipes {
+class Blueprints {
  public:
-  std::shared_ptr<const Recipe> find(const Key& key) {
+  std::shared_ptr<const Blueprint> find(const Key& key) {
     const std::scoped_lock lock(mutex_);
     const auto* known = cache_.find(key);
     return known != nullptr ? *known : nullptr;
   }
 
-  std::shared_ptr<const Recipe> insert(const Key& key, std::shared_ptr<const Recipe> recipe) {
+  std::shared_ptr<const Blueprint> insert(const Key& key, std::shared_ptr<const Blueprint> blueprint) {
     const std::scoped_lock lock(mutex_);
-    return cache_.insert(key, std::move(recipe));
+    return cache_.insert(key, std::move(blueprint));
   }
 
  private:
   std::mutex mutex_;
-  LruCache<std::shared_ptr<const Recipe>> cache_{size_t{1} << 14};
+  LruCache<std::shared_ptr<const Blueprint>> cache_{size_t{1} << 14};
 };
 
-Recipes& recipes() {
-  static auto* const all = new Recipes;
+Blueprints& blueprints() {
+  static auto* const all = new Blueprints;
   return *all;
 }
 
 /// The tensors that take a call's results: its targets, resized if need be, and then new ones.
 class Destinations {
  public:
-  Destinations(const Arguments& arguments, const Recipe& recipe) : arguments_(arguments), recipe_(recipe) {
-    for (size_t i = arguments.targets().size(); i < recipe.strides.size(); ++i) {
-      const std::optional<Type>& type = recipe.call->results[i];
-      fresh_.push_back(type ? blank(type->shape, recipe.strides[i], to_aten(type->dtype)) : at::Tensor());
+  Destinations(const Arguments& arguments, const Blueprint& blueprint) : arguments_(arguments), blueprint_(blueprint) {
+    for (size_t i = arguments.targets().size(); i < blueprint.strides.size(); ++i) {
+      const std::optional<Type>& type = blueprint.call->results[i];
+      fresh_.push_back(type ? blank(type->shape, blueprint.strides[i], to_aten(type->dtype)) : at::Tensor());
     }
   }
 
@@ -61,7 +62,7 @@ class Destinations {
         continue;
       }
       const at::Tensor& target = *arguments_.targets()[i];
-      if (target.sizes() != values[i]->type->shape) set_geometry(target, values[i]->type->shape, recipe_.strides[i]);
+      if (target.sizes() != values[i]->type->shape) set_geometry(target, values[i]->type->shape, blueprint_.strides[i]);
       write(recording, target, std::move(values[i]));
     }
   }
@@ -71,7 +72,7 @@ class Destinations {
     const c10::FunctionSchema& schema = arguments_.info().op.schema();
     others.resize(schema.returns().size());
     at::Tensor* next = fresh_.data();
-    auto length = recipe_.list_lengths.begin();
+    auto length = blueprint_.list_lengths.begin();
     for (size_t i = 0; i < others.size(); ++i) {
       const c10::Argument& result = schema.returns()[i];
       if (result.alias_info() != nullptr) {
@@ -101,16 +102,20 @@ class Destinations {
   }
 
   const Arguments& arguments_;
-  const Recipe& recipe_;
+  const Blueprint& blueprint_;
   c10::SmallVector<at::Tensor, 2> fresh_;
 };
 
-Stack record(const Arguments& arguments, const Recipe& recipe) {
-  Destinations destinations(arguments, recipe);
+Stack record(const Arguments& arguments, const Blueprint& blueprint) {
+  Destinations destinations(arguments, blueprint);
+  PendingOp op{.call = blueprint.call, .numbers = arguments.numbers()};
+  const Rule* rule = arguments.info().rule;
+  op.fallible = rule != nullptr && rule->fallible;
+  if ((op.fallible || rule == nullptr) && !in_backward_pass()) {
+    if (std::string line = host().line(); !line.empty()) op.line = std::make_shared<const std::string>(std::move(line));
+  }
   Recorder::get().record(arguments.tensors(), [&](Recording& recording) {
-    PendingOp op{.call = recipe.call, .numbers = arguments.numbers()};
-    op.fallible = arguments.info().rule != nullptr && arguments.info().rule->fallible;
-    for (size_t i = 0; i < recipe.call->node.inputs.size(); ++i)
+    for (size_t i = 0; i < blueprint.call->node.inputs.size(); ++i)
       op.inputs.push_back(read(recording, *arguments.tensors()[i]));
     auto outputs = recording.append(std::move(op));
     destinations.fill(recording, {outputs.data(), outputs.size()});
@@ -143,18 +148,18 @@ Stack run_at_once(const Arguments& arguments) {
   Recorder& recorder = Recorder::get();
   const std::shared_ptr<Pool> pool = recorder.pool();
   Call call{.node = arguments.node_for(info.op), .results = {}};
-  Recipe recipe;
+  Blueprint blueprint;
   std::vector<ValueRef> values;
   Stack stack;
   double elements = 0;
   int64_t bytes = 0;
   {
     const Download download(arguments.tensors());
-    pool->on_first_device([&] {
+    pool->on_host([&] {
       stack = on_host(arguments, download);
       for (at::Tensor& result : call_purely(info.op, info.written, stack)) {
         call.results.emplace_back();
-        recipe.strides.emplace_back();
+        blueprint.strides.emplace_back();
         values.emplace_back();
         if (!result.defined()) continue;
         if (result.layout() != at::kStrided || result.is_nested() || result.is_quantized() || !result.is_cpu()) {
@@ -162,8 +167,8 @@ Stack run_at_once(const Arguments& arguments) {
         }
         if (!info.is_builtin) result = result.clone();
         call.results.back() = type_of(result);
-        recipe.strides.back() = result.strides().vec();
-        values.back() = value_of(pool->adopt(result));
+        blueprint.strides.back() = result.strides().vec();
+        values.back() = value_of(Resident::on_host(result));
         bytes += static_cast<int64_t>(result.nbytes());
         elements += static_cast<double>(result.numel());
       }
@@ -176,15 +181,15 @@ Stack run_at_once(const Arguments& arguments) {
   for (size_t i = 0; i < stack.size(); ++i) {
     const c10::Argument& result = info.op.schema().returns()[i];
     if (result.alias_info() == nullptr && stack[i].isList() && holds_tensors(result.type())) {
-      recipe.list_lengths.push_back(stack[i].toListRef().size());
+      blueprint.list_lengths.push_back(stack[i].toListRef().size());
     }
   }
-  recipe.call = std::make_shared<const Call>(std::move(call));
+  blueprint.call = std::make_shared<const Call>(std::move(call));
   if (info.learnable && arguments.recordable())
-    recipes().insert(arguments.key(), std::make_shared<const Recipe>(recipe));
+    blueprints().insert(arguments.key(), std::make_shared<const Blueprint>(blueprint));
 
   recorder.before_upload(bytes);
-  Destinations destinations(arguments, recipe);
+  Destinations destinations(arguments, blueprint);
   recorder.record(arguments.tensors(), [&](Recording& recording) { destinations.fill(recording, values); });
   return std::move(destinations).returns(std::move(stack));
 }
@@ -193,13 +198,13 @@ Stack call(const OpInfo& info, std::span<c10::IValue> values) {
   const Arguments arguments(info, values);
   for (const at::Tensor* target : arguments.targets()) at::assert_no_internal_overlap(*target);
   if (!arguments.recordable() || (!info.ruled && !info.learnable)) return run_at_once(arguments);
-  std::shared_ptr<const Recipe> recipe = recipes().find(arguments.key());
-  if (!recipe) {
-    recipe = infer(arguments);
-    if (!recipe) return run_at_once(arguments);
-    recipe = recipes().insert(arguments.key(), std::move(recipe));
+  std::shared_ptr<const Blueprint> blueprint = blueprints().find(arguments.key());
+  if (!blueprint) {
+    blueprint = infer(arguments);
+    if (!blueprint) return run_at_once(arguments);
+    blueprint = blueprints().insert(arguments.key(), std::move(blueprint));
   }
-  return record(arguments, *recipe);
+  return record(arguments, *blueprint);
 }
 
 }  // namespace

@@ -65,7 +65,7 @@ bool fit_targets(const Call& call, const Arguments& arguments) {
 
 }  // namespace
 
-std::shared_ptr<const Recipe> infer(const Arguments& arguments) {
+std::shared_ptr<const Blueprint> infer(const Arguments& arguments) {
   const auto& ruled = arguments.info().ruled;
   if (!ruled) return nullptr;
   Call call{.node = arguments.node_for(*ruled), .results = {}};
@@ -85,21 +85,21 @@ std::shared_ptr<const Recipe> infer(const Arguments& arguments) {
   const auto samples = try_smallest_piece(call.node, smallest, arguments);
   if (!samples || samples->size() != signature->results.size()) return nullptr;
 
-  Recipe recipe;
+  Blueprint blueprint;
   for (size_t i = 0; i < samples->size(); ++i) {
     const Signature::Result& result = signature->results[i];
     const at::Tensor& sample = (*samples)[i];
     call.results.emplace_back();
-    recipe.strides.emplace_back();
+    blueprint.strides.emplace_back();
     if (!result.present) continue;
     if (!sample.defined() || sample.sizes() != smallest.shape_of(result.dims)) return nullptr;
     const Shape shape = signature->shape_of(result.dims);
-    recipe.strides.back() = product(shape) == 0 ? dense_strides(shape, {}) : strides_like(sample, shape, false);
-    call.results.back() = Type{from_aten(sample.scalar_type()), shape, order_of(shape, recipe.strides.back())};
+    blueprint.strides.back() = product(shape) == 0 ? dense_strides(shape, {}) : strides_like(sample, shape, false);
+    call.results.back() = Type{from_aten(sample.scalar_type()), shape, order_of(shape, blueprint.strides.back())};
   }
   if (!fit_targets(call, arguments)) return nullptr;
-  recipe.call = std::make_shared<const Call>(std::move(call));
-  return std::make_shared<const Recipe>(std::move(recipe));
+  blueprint.call = std::make_shared<const Call>(std::move(call));
+  return std::make_shared<const Blueprint>(std::move(blueprint));
 }
 
 }  // namespace tutti

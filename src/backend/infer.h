@@ -10,7 +10,7 @@
 namespace tutti {
 
 /// How to record the calls that have one key.
-struct Recipe {
+struct Blueprint {
   /// Its results are the new values of the tensors that the op writes to, and then its fresh ones.
   std::shared_ptr<const Call> call;
   /// The strides that stock PyTorch gives each result.
@@ -21,6 +21,6 @@ struct Recipe {
 
 /// The shapes come from the op's rule. Dtypes, strides and all other checks come from the stock kernel, which is tried
 /// on the op's smallest piece. Null if there is no rule, or if either finds fault with the call.
-std::shared_ptr<const Recipe> infer(const Arguments& arguments);
+std::shared_ptr<const Blueprint> infer(const Arguments& arguments);
 
 }  // namespace tutti

@@ -1,8 +1,10 @@
 #include "backend/launch.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 #include <utility>
+#include "tutti/error.h"
 
 namespace tutti {
 namespace {
@@ -10,7 +12,8 @@ namespace {
 /// The ops of one launch, with their values numbered.
 class Batch {
  public:
-  Batch(std::vector<PendingOp> ops, const Pool& pool, const Config& config) : ops_(std::move(ops)), pool_(pool) {
+  Batch(std::vector<PendingOp> ops, Pool& pool, const Config& config)
+      : ops_(std::move(ops)), pool_(pool), held_(pool.ledger().bytes()) {
     key_.add(static_cast<int64_t>(config.strategy));
     key_.add(std::ssize(ops_));
     for (PendingOp& op : ops_) add_op(op);
@@ -28,11 +31,19 @@ class Batch {
       } else if (facts_[value->id].held) {
         add_output(*value);
       }
-      value->id = kNoValue;
     }
   }
 
+  ~Batch() {
+    for (const ValueRef& value : values_) value->id = kNoValue;
+  }
+  Batch(const Batch&) = delete;
+  Batch& operator=(const Batch&) = delete;
+
   const Key& key() const { return key_; }
+
+  /// What the values that are no part of it take on each device.
+  const std::vector<int64_t>& held() const { return held_; }
 
   Problem problem() const {
     Problem problem;
@@ -48,27 +59,45 @@ class Batch {
       first_slot += static_cast<int>(op.numbers.size());
       for (size_t i = 0; i < op.inputs.size(); ++i) node.inputs.push_back(*edge++);
       for (size_t i = 0; i < op.outputs.size(); ++i) node.outputs.push_back(*edge++);
+      node.origin = {static_cast<int>(graph.nodes.size()), op.sequence, op.in_backward};
+      for (const ValueId output : node.outputs) {
+        if (output != kNoValue) node.origin.pin = std::max(node.origin.pin, pin_of(*values_[output]));
+      }
       graph.nodes.push_back(std::move(node));
     }
     graph.inputs = inputs_;
     graph.outputs = outputs_;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const Value& value = *values_[inputs_[i]];
-      problem.inputs.push_back({value.resident->layout_for(pool_.id()), launch_.inputs[i].donated, value.is_parameter});
+      problem.inputs.push_back({value.resident->planned(pool_.id()), launch_.inputs[i].donated,
+                                value.parameter != nullptr, settles(value), pin_of(value)});
     }
     for (const Launch::Output& output : launch_.outputs) problem.replaces.push_back(output.replaces);
     return problem;
   }
 
-  /// Gives each output its resident: in its planned layout, or failed if there is no plan.
-  Launch finish(const Plan* plan, const std::shared_ptr<const Failure>& failure) && {
+  /// Notes where the inputs will be, and gives each output its resident. Without a plan, that is where what it falls
+  /// back to is.
+  Launch finish(const Plan* plan, FailureRef refusal) {
+    for (size_t i = 0; i < inputs_.size() && plan != nullptr; ++i) {
+      Value& value = *values_[inputs_[i]];
+      if (value.launches >= 0) ++value.launches;
+      if (plan->input_layouts[i] == value.resident->planned(pool_.id())) continue;
+      value.resident->replan(plan->input_layouts[i], pool_.id());
+      value.entry = pool_.ledger().enter(value.resident, plan->input_layouts[i]);
+      value.launches = -1;
+    }
     for (size_t i = 0; i < outputs_.size(); ++i) {
       Value& value = *values_[outputs_[i]];
-      value.resident =
-          std::make_shared<Resident>(*value.type, plan != nullptr ? plan->output_layouts[i] : Layout{}, pool_.id());
-      if (failure) value.resident->fail(failure);
-      launch_.outputs[i].resident = value.resident;
+      const int before = launch_.outputs[i].replaces;
+      const Layout layout = plan != nullptr ? plan->output_layouts[i]
+                            : before >= 0   ? launch_.inputs[before].resident->planned(pool_.id())
+                                            : Layout::whole(kHost);
+      launch_.outputs[i].resident = value.resident = std::make_shared<Resident>(*value.type, layout, pool_.id());
+      value.entry = pool_.ledger().enter(value.resident, layout);
+      value.preview.reset();
     }
+    launch_.refusal = std::move(refusal);
     return std::move(launch_);
   }
 
@@ -80,6 +109,16 @@ class Batch {
     /// The value that takes its place if it is not computed.
     ValueId fallback = kNoValue;
   };
+
+  /// A pin that is beyond a later, smaller pool means nothing.
+  int pin_of(const Value& value) const { return value.pin < pool_.hardware().size() ? value.pin : kUnpinned; }
+
+  /// An upload that is read again is no batch. Moving what is on a device costs more, and takes more reads to pay.
+  bool settles(const Value& value) const {
+    constexpr int kLaunchesToMove = 16;
+    if (pool_.hardware().machine().shared_memory || !facts_[value.id].held) return false;
+    return value.resident->planned(pool_.id()).on_host() ? value.launches != 0 : value.launches == kLaunchesToMove;
+  }
 
   ValueId number(ValueRef value) {
     if (!value) return kNoValue;
@@ -109,6 +148,7 @@ class Batch {
     for (ValueRef& output : op.outputs) {
       const ValueId id = edges_.emplace_back(number(std::move(output)));
       if (id == kNoValue) continue;
+      if (values_[id]->pin != kUnpinned) key_.add_list(std::array<int64_t, 2>{-1 - id, values_[id]->pin});
       facts_[id].from_backward = op.in_backward;
       if (op.call->node.op == ops::kFull) {
         facts_[id].constant = op.numbers.front();
@@ -116,16 +156,19 @@ class Batch {
         facts_[id].fallback = fallback_for(*values_[id]);
       }
     }
+    if (op.line) launch_.lines.emplace_back(&op - ops_.data(), std::move(op.line));
     launch_.numbers.insert(launch_.numbers.end(), op.numbers.begin(), op.numbers.end());
     launch_.trains = launch_.trains || op.in_backward;
   }
 
   void add_input(const Value& value, bool donated) {
     inputs_.push_back(value.id);
-    launch_.inputs.push_back({value.resident, donated});
-    key_.add((donated ? 1 : 0) + (value.is_parameter ? 2 : 0));
+    launch_.inputs.push_back({value.resident, donated, value.parameter});
+    const Layout& layout = value.resident->planned(pool_.id());
+    layout.count_bytes(*value.type, -1, held_);
+    key_.add((donated ? 1 : 0) + (value.parameter != nullptr ? 2 : 0) + (settles(value) ? 4 : 0) + 8 * value.pin);
     key_.add_type(*value.type);
-    key_.add_layout(value.resident->layout_for(pool_.id()));
+    key_.add_layout(layout);
   }
 
   void add_output(const Value& value) {
@@ -149,7 +192,8 @@ class Batch {
   }
 
   std::vector<PendingOp> ops_;
-  const Pool& pool_;
+  Pool& pool_;
+  std::vector<int64_t> held_;
   Key key_;
   Launch launch_;
   std::vector<ValueRef> values_;
@@ -164,19 +208,19 @@ class Batch {
 
 }  // namespace
 
-void launch(std::vector<PendingOp> ops, Pool& pool, const Config& config) {
-  if (ops.empty()) return;
+bool launch(std::vector<PendingOp> ops, Pool& pool, const Config& config) {
   Batch batch(std::move(ops), pool, config);
   std::shared_ptr<const Program> program;
+  FailureRef refusal;
   try {
-    program = pool.program_for(batch.key(), config, [&] { return batch.problem(); });
+    program = pool.program_for(batch.key(), config, batch.held(), [&] { return batch.problem(); });
+  } catch (const OutOfMemoryError& error) {
+    refusal = std::make_shared<const Failure>(Failure{message_of(error), Failure::Kind::kOutOfMemory});
   } catch (const std::exception& error) {
-    // The ops have left the tape, so their results must say what became of them.
-    const auto failure = std::make_shared<const Failure>(Failure{std::string("planning failed: ") + error.what()});
-    std::move(batch).finish(nullptr, failure);
-    failure->raise();
+    refusal = std::make_shared<const Failure>(Failure::of("planning", error));
   }
-  pool.executor().submit(program, std::move(batch).finish(&program->plan, nullptr));
+  pool.executor().submit(program, batch.finish(program ? &program->plan : nullptr, refusal));
+  return !refusal;
 }
 
 }  // namespace tutti

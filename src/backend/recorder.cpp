@@ -10,7 +10,7 @@
 
 #include "backend/autograd_state.h"
 #include "backend/launch.h"
-#include "tutti/error.h"
+#include "runtime/host.h"
 
 namespace tutti {
 namespace {
@@ -27,17 +27,23 @@ constexpr size_t kMostSearched = size_t{1} << 17;
 /// One run executes while the next waits and a third is recorded.
 constexpr size_t kRunsInFlight = 2;
 
+/// Activations below this share of a device's memory are not worth computing twice.
+constexpr int64_t kNegligibleShare = 32;
 constexpr double kExitSeconds = 10;
+/// For when the user has already given up waiting.
+constexpr double kStuckExitSeconds = 0.5;
 
 }  // namespace
 
-Recording::Recording(Recorder& recorder) : recorder_(recorder), in_backward_(in_backward_pass()) {}
+Recording::Recording(Recorder& recorder)
+    : recorder_(recorder), in_backward_(in_backward_pass()), sequence_(autograd_sequence(in_backward_)) {}
 
 c10::SmallVector<ValueRef, 2> Recording::append(PendingOp op) {
   for (const auto& type : op.call->results) {
     op.outputs.push_back(type ? std::make_shared<Value>(Value{.type = {op.call, &*type}}) : nullptr);
   }
   op.in_backward = in_backward_;
+  op.sequence = sequence_;
   recorder_.last_to_record_ = std::this_thread::get_id();
   auto outputs = op.outputs;
   recorder_.tape_.append(std::move(op));
@@ -66,6 +72,7 @@ void Recording::store(Cell& cell, ValueRef value, bool computed) {
     }
   }
   value->in_storage = true;
+  if (cell.pin != kUnpinned) value->pin = cell.pin;
   cell.value = std::move(value);
 }
 
@@ -84,19 +91,51 @@ const Config& Recorder::config() {
   return *config_;
 }
 
-Pool& Recorder::started_pool() {
-  if (!pool_) {
-    pool_ = std::make_shared<Pool>(config().devices);
-    watch_for_forks();
-    [[maybe_unused]] static const int registered = std::atexit(shut_down);
-  }
-  return *pool_;
+Recorder::Waiter Recorder::unlock(std::unique_lock<std::mutex>& lock) {
+  Waiter waiter{pool_, config().timeout_seconds};
+  launched_ = false;
+  const bool refused = std::exchange(refused_, false);
+  lock.unlock();
+  // The user hears at once that a step has no plan.
+  if (refused) waiter.wait_until_at_most(0);
+  return waiter;
 }
 
-std::shared_ptr<Pool> Recorder::pool() {
-  const std::scoped_lock lock(mutex_);
-  started_pool();
-  return pool_;
+std::unique_lock<std::mutex> Recorder::lock_out_other_starts() {
+  std::unique_lock starting(starting_, std::try_to_lock);
+  // Not a plain wait, since the thread that has the lock may need Python's.
+  while (!starting) {
+    host().wait([] { std::this_thread::sleep_for(std::chrono::milliseconds(1)); });
+    static_cast<void>(starting.try_lock());
+  }
+  return starting;
+}
+
+std::unique_lock<std::mutex> Recorder::started() {
+  std::unique_lock lock(mutex_);
+  while (!pool_) {
+    lock.unlock();
+    std::unique_lock starting = lock_out_other_starts();
+    lock.lock();
+    if (pool_) break;
+    const Config wanted = config();
+    lock.unlock();
+    const auto pool = std::make_shared<Pool>(wanted);
+    lock.lock();
+    pool_ = pool;
+    watch_for_forks();
+    [[maybe_unused]] static const int registered = std::atexit(shut_down);
+    lock.unlock();
+    starting.unlock();
+    for (const std::string& warning : pool->hardware().warnings()) host().warn(warning);
+    lock.lock();
+  }
+  return lock;
+}
+
+Recorder::Waiter Recorder::waiter() {
+  std::unique_lock lock = started();
+  return unlock(lock);
 }
 
 void Recorder::launch(std::vector<PendingOp> ops, const char* why) {
@@ -106,7 +145,7 @@ void Recorder::launch(std::vector<PendingOp> ops, const char* why) {
   }
   if (ops.empty()) return;
   if (config().debug >= 2) std::cerr << "tutti: launching " << ops.size() << " nodes, because " << why << '\n';
-  tutti::launch(std::move(ops), started_pool(), config());
+  if (!tutti::launch(std::move(ops), *pool_, config())) refused_ = true;
   launched_ = true;
 }
 
@@ -119,24 +158,19 @@ void Recorder::launch_to_boundary(const char* why) {
 bool Recorder::over_soft_bound() const { return tape_.size() >= kSoftOps || backlog_.uploaded_bytes >= kSoftBytes; }
 
 void Recorder::leave(std::unique_lock<std::mutex>& lock) {
-  if (!std::exchange(launched_, false)) return;
-  const std::shared_ptr<Pool> pool = pool_;
-  const double timeout = config().timeout_seconds;
-  lock.unlock();
-  pool->executor().wait_until_at_most(kRunsInFlight, timeout);
-  raise_any_failure(*pool, timeout);
+  if (!launched_) return;
+  const Waiter waiter = unlock(lock);
+  waiter.wait_until_at_most(kRunsInFlight);
+  raise_any_failure(waiter);
 }
 
-void Recorder::raise_any_failure(Pool& pool, double timeout) {
-  if (!pool.executor().has_failure()) return;
-  {
-    // What was recorded before the user could know of the error is dealt with under it, so that the next step is clean.
-    const std::scoped_lock lock(mutex_);
-    launch(tape_.take_all(), "an error is being reported");
-    launched_ = false;
-  }
-  pool.executor().wait_until_at_most(0, timeout);
-  if (const auto failure = pool.executor().take_failure()) failure->raise();
+void Recorder::raise_any_failure(const Waiter& waiter) {
+  if (!waiter.pool->executor().has_failure()) return;
+  // What was recorded before the user could know of the error is dealt with under it, so that the next step is clean.
+  std::unique_lock lock(mutex_);
+  launch(tape_.take_all(), "an error is being reported");
+  unlock(lock).wait_until_at_most(0);
+  if (const auto failure = waiter.pool->executor().take_failure()) failure->raise();
 }
 
 void Recorder::before_tracked_op(std::span<const at::Tensor* const> operands) {
@@ -152,8 +186,7 @@ void Recorder::before_tracked_op(std::span<const at::Tensor* const> operands) {
 }
 
 void Recorder::record(std::span<const at::Tensor* const> operands, c10::function_ref<void(Recording&)> body) {
-  std::unique_lock lock(mutex_);
-  started_pool();
+  std::unique_lock lock = started();
   Recording recording(*this);
   if (!recording.in_backward_ && c10::GradMode::is_enabled() &&
       std::ranges::any_of(operands, &at::Tensor::requires_grad)) {
@@ -164,9 +197,23 @@ void Recorder::record(std::span<const at::Tensor* const> operands, c10::function
   leave(lock);
 }
 
+bool Recorder::has_room_for_backward(std::span<const ValueRef> values) {
+  const Machine& machine = pool_->hardware().machine();
+  const auto [activations, parameters, largest] = tape_.footprint_for(values);
+  const int64_t memory = std::ranges::min(machine.devices, {}, &Machine::Device::memory).memory;
+  const int64_t devices = config().strategy == Strategy::kSingle && !machine.shared_memory ? 1 : machine.size();
+  if (parameters == 0 || activations / devices < memory / kNegligibleShare) return true;
+  // The weights and two moments, their gradients, a weight in transit, and the activations with their gradients.
+  const int64_t state = std::max(std::ranges::max(pool_->ledger().bytes()), 3 * parameters / devices);
+  return state + (parameters + 2 * activations) / devices + 2 * largest <= memory;
+}
+
 void Recorder::launch_for(std::span<const ValueRef> values) {
   // Without an optimizer hook, this keeps a step whose loss is read afterwards in one graph.
   if (updates_pending_) launch_to_boundary("a value is read after an update");
+  if (in_forward_ && !has_room_for_backward(values)) {
+    return launch(tape_.copy_for(values), "a value is read, and there is no room to keep what backward will need");
+  }
   backlog_.searched += tape_.size();
   // A running total that is not read would otherwise keep every batch that the loop reads something else from.
   if (backlog_.searched >= kMostSearched || tape_.held_bytes() >= kSoftBytes) {
@@ -176,20 +223,17 @@ void Recorder::launch_for(std::span<const ValueRef> values) {
   }
 }
 
-std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>(Recording&)> choose) {
-  std::unique_lock lock(mutex_);
-  started_pool();
-  Recording recording(*this);
-  std::vector<ValueRef> values = choose(recording);
-  if (std::ranges::any_of(values, [](const ValueRef& value) { return !value->resident; })) {
+std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>()> choose) {
+  std::unique_lock lock = started();
+  std::vector<ValueRef> values = choose();
+  if (std::ranges::any_of(values, [](const ValueRef& value) { return !value->resident && !value->preview; }))
     launch_for(values);
-    launched_ = false;
+  for (ValueRef& value : values) {
+    if (!value->resident) value = value->preview;
   }
-  const std::shared_ptr<Pool> pool = pool_;
-  const double timeout = config().timeout_seconds;
-  lock.unlock();
-  for (const ValueRef& value : values) pool->executor().wait_for(*value->resident, timeout);
-  if (!values.empty()) raise_any_failure(*pool, timeout);
+  const Waiter waiter = unlock(lock);
+  for (const ValueRef& value : values) waiter.pool->executor().wait_for(*value->resident, waiter.timeout);
+  if (!values.empty()) raise_any_failure(waiter);
   return values;
 }
 
@@ -221,38 +265,49 @@ void Recorder::flush(const char* why) {
 }
 
 std::shared_ptr<Pool> Recorder::idle_pool() {
-  std::unique_lock lock(mutex_);
-  started_pool();
-  std::shared_ptr<Pool> pool = pool_;
-  const double timeout = config().timeout_seconds;
-  lock.unlock();
-  pool->executor().wait_until_at_most(0, timeout);
-  return pool;
+  const Waiter idle = waiter();
+  idle.wait_until_at_most(0);
+  return idle.pool;
 }
 
 void Recorder::synchronize() {
   std::unique_lock lock(mutex_);
   if (!pool_) return;
   launch(tape_.take_all(), "of synchronize()");
-  launched_ = false;
-  const double timeout = config().timeout_seconds;
-  lock.unlock();
-  raise_any_failure(*idle_pool(), timeout);
+  const Waiter waiter = unlock(lock);
+  waiter.wait_until_at_most(0);
+  raise_any_failure(waiter);
 }
 
 void Recorder::configure(const Settings& changes) {
+  std::unique_lock starting = lock_out_other_starts();
   std::unique_lock lock(mutex_);
   const Config wanted = resolve(merged(settings_, changes));
+  const bool new_pool = pool_ && !wanted.has_same_pool(config());
   // Pending work runs under the settings that it was recorded under, and nothing may be left on a pool that goes.
-  while (pool_ && (wanted.devices != config().devices || wanted.strategy != config().strategy)) {
-    lock.unlock();
-    synchronize();
+  const auto settle = [&] {
+    do {
+      lock.unlock();
+      synchronize();
+      lock.lock();
+    } while (!pool_->executor().idle());
+  };
+  if (pool_ && (new_pool || wanted.strategy != config().strategy)) settle();
+  std::shared_ptr<Pool> next;
+  if (new_pool) {
+    const Waiter old = unlock(lock);
+    // The old devices may be the new ones, with less room.
+    old.pool->evacuate(old.timeout);
+    next = std::make_shared<Pool>(wanted);
     lock.lock();
-    if (pool_ && pool_->executor().idle()) break;
+    if (!pool_->executor().idle()) settle();
+    pool_ = next;
   }
-  if (pool_ && wanted.devices != config().devices) pool_ = std::make_shared<Pool>(wanted.devices);
   settings_ = merged(settings_, changes);
   config_ = wanted;
+  lock.unlock();
+  starting.unlock();
+  for (size_t i = 0; next && i < next->hardware().warnings().size(); ++i) host().warn(next->hardware().warnings()[i]);
 }
 
 void Recorder::shut_down() noexcept {
@@ -264,7 +319,8 @@ void Recorder::shut_down() noexcept {
     std::unique_lock lock(recorder.mutex_);
     const std::shared_ptr<Pool> pool = recorder.pool_;
     if (!pool) return;
-    const double timeout = std::min(kExitSeconds, recorder.config().timeout_seconds);
+    const double timeout =
+        std::min(pool->executor().is_stuck() ? kStuckExitSeconds : kExitSeconds, recorder.config().timeout_seconds);
     lock.unlock();
     pool->executor().wait_until_at_most(0, timeout);
     if (const auto failure = pool->executor().take_failure()) failure->raise("an error was never read: ");

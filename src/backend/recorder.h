@@ -37,6 +37,7 @@ class Recording {
 
   Recorder& recorder_;
   bool in_backward_;
+  int64_t sequence_;
 };
 
 class Recorder {
@@ -47,8 +48,9 @@ class Recorder {
   /// `operands` are what `body` reads. If autograd tracks one of them, a forward pass is under way.
   void record(std::span<const at::Tensor* const> operands, c10::function_ref<void(Recording&)> body);
 
-  /// Launches what the values from `choose` need, waits for them, and returns them ready. Throws any deferred error.
-  std::vector<ValueRef> compute(c10::function_ref<std::vector<ValueRef>(Recording&)> choose);
+  /// Launches what the values from `choose` need, waits for them, and returns them or their previews ready. `choose`
+  /// runs under the lock. Throws any deferred error.
+  std::vector<ValueRef> compute(c10::function_ref<std::vector<ValueRef>()> choose);
 
   /// Says that `bytes` are about to enter the pool, which is often where a loop begins again.
   void before_upload(int64_t bytes);
@@ -59,8 +61,17 @@ class Recorder {
   void synchronize();
   void configure(const Settings& changes);
 
-  /// Starts the pool if it has not started.
-  std::shared_ptr<Pool> pool();
+  /// What a thread needs in order to wait without the lock.
+  struct Waiter {
+    std::shared_ptr<Pool> pool;
+    double timeout;
+
+    void wait_until_at_most(size_t runs) const { pool->executor().wait_until_at_most(runs, timeout); }
+  };
+
+  /// Each of these starts the pool if it has not started.
+  Waiter waiter();
+  std::shared_ptr<Pool> pool() { return waiter().pool; }
 
   /// The pool, once all that was launched is done.
   std::shared_ptr<Pool> idle_pool();
@@ -72,20 +83,27 @@ class Recorder {
   friend class Recording;
   Recorder() = default;
 
+  /// Takes the lock, once there is a pool.
+  std::unique_lock<std::mutex> started();
+  std::unique_lock<std::mutex> lock_out_other_starts();
+
   // These need the lock.
   const Config& config();
-  Pool& started_pool();
+  Waiter unlock(std::unique_lock<std::mutex>& lock);
   void launch(std::vector<PendingOp> ops, const char* why);
   void launch_to_boundary(const char* why);
   void before_tracked_op(std::span<const at::Tensor* const> operands);
   void launch_for(std::span<const ValueRef> values);
+  bool has_room_for_backward(std::span<const ValueRef> values);
   bool over_soft_bound() const;
   bool may_cut_at_upload();
 
   /// Releases the lock, holds the caller back if it has just launched, and throws any error that is already known.
   void leave(std::unique_lock<std::mutex>& lock);
-  void raise_any_failure(Pool& pool, double timeout);
+  void raise_any_failure(const Waiter& waiter);
 
+  /// Held while a pool is made, which takes too long for `mutex_`.
+  std::mutex starting_;
   std::mutex mutex_;
   Settings settings_;
   std::optional<Config> config_;
@@ -101,6 +119,7 @@ class Recorder {
   } backlog_;
   std::thread::id last_to_record_;
   bool launched_ = false;
+  bool refused_ = false;
   /// A backward pass has been recorded since the last forward one, so an untracked write is an update.
   bool after_backward_ = false;
   bool in_forward_ = false;

@@ -60,19 +60,75 @@ std::vector<PendingOp> Tape::take_to_boundary() {
   return take_if([](const PendingOp& op) { return op.before_boundary; });
 }
 
-std::vector<PendingOp> Tape::take_for(std::span<const ValueRef> values) {
+std::vector<const PendingOp*> Tape::needed_for(std::span<const ValueRef> values) {
   drop_dead_ops();
   const auto need = [](const ValueRef& value) {
     if (value && !value->resident) value->needed = true;
   };
-  const auto is_needed = [](const PendingOp& op) {
-    return op.kept || std::ranges::any_of(op.outputs, [](const ValueRef& output) { return output && output->needed; });
-  };
   std::ranges::for_each(values, need);
+  std::vector<const PendingOp*> needed;
   for (size_t i = ops_.size(); i-- > 0;) {
-    if (is_needed(ops_[i])) std::ranges::for_each(ops_[i].inputs, need);
+    bool is_needed = ops_[i].kept != nullptr;
+    for (const ValueRef& output : ops_[i].outputs)
+      is_needed = (output && std::exchange(output->needed, false)) || is_needed;
+    if (!is_needed) continue;
+    std::ranges::for_each(ops_[i].inputs, need);
+    needed.push_back(&ops_[i]);
   }
-  return take_if(is_needed);
+  std::ranges::reverse(needed);
+  return needed;
+}
+
+std::vector<PendingOp> Tape::take_for(std::span<const ValueRef> values) {
+  const std::vector<const PendingOp*> needed = needed_for(values);
+  auto next = needed.begin();
+  return take_if([&](const PendingOp& op) {
+    const bool is_next = next != needed.end() && *next == &op;
+    if (is_next) ++next;
+    return is_next;
+  });
+}
+
+Tape::Footprint Tape::footprint_for(std::span<const ValueRef> values) {
+  const std::vector<const PendingOp*> needed = needed_for(values);
+  Footprint footprint;
+  for (const PendingOp* op : needed) {
+    for (const ValueRef& input : op->inputs) {
+      if (input->uses++ > 0 || input->parameter == nullptr) continue;
+      footprint.parameters += input->type->bytes();
+      footprint.largest_parameter = std::max(footprint.largest_parameter, input->type->bytes());
+    }
+  }
+  for (const PendingOp* op : needed) {
+    for (const ValueRef& output : op->outputs) {
+      if (output && output.use_count() > 1 + output->uses) footprint.activations += output->type->bytes();
+    }
+  }
+  for (const PendingOp* op : needed) {
+    for (const ValueRef& input : op->inputs) input->uses = 0;
+  }
+  return footprint;
+}
+
+std::vector<PendingOp> Tape::copy_for(std::span<const ValueRef> values) {
+  std::unordered_map<const Value*, ValueRef> copies;
+  std::vector<PendingOp> ops;
+  for (const PendingOp* original : needed_for(values)) {
+    PendingOp& op = ops.emplace_back(*original);
+    for (ValueRef& input : op.inputs) {
+      if (!input->resident) input = copies.at(input.get());
+    }
+    for (ValueRef& output : op.outputs) {
+      if (!output) continue;
+      ValueRef& copy = copies[output.get()];
+      output = copy = std::make_shared<Value>(Value{.type = output->type, .pin = output->pin});
+    }
+    if (op.kept) op.kept = op.outputs.front();
+  }
+  for (const ValueRef& value : values) {
+    if (!value->resident) value->preview = copies.at(value.get());
+  }
+  return ops;
 }
 
 std::shared_ptr<const Call> own_call(const char* op, std::span<const Arg> args, const Type& result) {

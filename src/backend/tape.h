@@ -21,7 +21,10 @@ struct PendingOp {
   bool fallible = false;
   /// Holds a result of such an op, once nobody else does.
   ValueRef kept{};
+  /// Where the user called such an op, or one that has no rule.
+  std::shared_ptr<const std::string> line{};
   bool in_backward = false;
+  int64_t sequence = -1;
   /// It belongs to a backward pass or an update, or came before one.
   bool before_boundary = false;
 };
@@ -45,7 +48,20 @@ class Tape {
   std::vector<PendingOp> take_to_boundary();
   std::vector<PendingOp> take_for(std::span<const ValueRef> values);
 
+  /// What the ops that these values need would leave behind them and would read, in bytes.
+  struct Footprint {
+    int64_t activations = 0;
+    int64_t parameters = 0;
+    int64_t largest_parameter = 0;
+  };
+  Footprint footprint_for(std::span<const ValueRef> values);
+
+  /// Copies of those ops, which stay on the tape. Each of the values that is pending gets its copy as its `preview`.
+  std::vector<PendingOp> copy_for(std::span<const ValueRef> values);
+
  private:
+  std::vector<const PendingOp*> needed_for(std::span<const ValueRef> values);
+
   template <typename Predicate>
   std::vector<PendingOp> take_if(Predicate predicate);
 

@@ -6,10 +6,12 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 
+#include <c10/core/GradMode.h>
 #include "backend/access.h"
 #include "devices/cores.h"
 #include "runtime/ops/memory_ops.h"
 #include "runtime/tensors.h"
+#include "tutti/error.h"
 
 namespace tutti {
 namespace {
@@ -32,11 +34,11 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
   recorder.before_upload(static_cast<int64_t>(to.nbytes()));
   const std::shared_ptr<Pool> pool = recorder.pool();
   ValueRef value;
-  pool->on_first_device([&] {
+  pool->on_host([&] {
     const SerialScope serial;
     const Ints strides = dense_strides(span_of(to.sizes()), type_of(to).order);
     const at::Tensor own = at::empty_strided(to.sizes(), strides, to.scalar_type());
-    value = value_of(pool->adopt(own.copy_(from)));
+    value = value_of(Resident::on_host(own.copy_(from)));
   });
   recorder.record({}, [&](Recording& recording) { write(recording, to, std::move(value)); });
 }
@@ -51,7 +53,7 @@ at::Tensor blank(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType 
 Download::Download(std::span<const at::Tensor* const> tensors) {
   Recorder& recorder = Recorder::get();
   std::vector<bool> has_value;
-  values_ = recorder.compute([&](Recording&) {
+  values_ = recorder.compute([&] {
     std::vector<ValueRef> values;
     for (const at::Tensor* tensor : tensors) {
       const ValueRef& value = cell_of(tensor->storage()).value;
@@ -60,7 +62,8 @@ Download::Download(std::span<const at::Tensor* const> tensors) {
     }
     return values;
   });
-  recorder.pool()->on_first_device([&] {
+  const Recorder::Waiter waiter = recorder.waiter();
+  waiter.pool->on_host([&] {
     const SerialScope serial;
     auto value = values_.begin();
     for (size_t i = 0; i < tensors.size(); ++i) {
@@ -68,7 +71,8 @@ Download::Download(std::span<const at::Tensor* const> tensors) {
       if (tensor.numel() == 0) {
         tensors_.push_back(at::empty_strided(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
       } else {
-        tensors_.push_back(view_like(tensor, has_value[i] ? (*value++)->resident->whole() : at::zeros({0}, at::kByte)));
+        tensors_.push_back(view_like(
+            tensor, has_value[i] ? read_whole(*(*value++)->resident, waiter.timeout) : at::zeros({0}, at::kByte)));
       }
     }
   });
@@ -78,6 +82,11 @@ void copy_tensor(const at::Tensor& to, const at::Tensor& from) {
   if (to.is_same(from) || to.is_meta()) return;
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
   at::assert_no_internal_overlap(to);
+  if ((to.is_cuda() || from.is_cuda()) && from.requires_grad() && c10::GradMode::is_enabled()) {
+    throw Error(
+        "gradients cannot flow between plain CUDA tensors and tutti, since PyTorch's autograd serves one accelerator. "
+        "Put everything on tutti, as `tutti run` does, or detach() the tensor first.");
+  }
   if (!is_tutti(to)) {
     const Download download(std::array{&from});
     const PlainDispatch plain;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "runtime/resident.h"
+#include "runtime/ledger.h"
 
 namespace tutti {
 
@@ -32,6 +32,10 @@ struct Value {
   std::shared_ptr<const Type> type;
   /// Null until it is launched.
   std::shared_ptr<Resident> resident{};
+  /// Counts it against its devices' memory.
+  std::shared_ptr<Ledger::Entry> entry{};
+  /// The same contents, computed for a read that left its op pending.
+  std::shared_ptr<Value> preview{};
   uint64_t serial = next_serial();
   /// The serial of the value that it took the place of in its storage, or 0.
   uint64_t predecessor = 0;
@@ -40,7 +44,11 @@ struct Value {
   /// A view node made it, so it may keep much more alive than itself.
   bool is_view = false;
   bool is_update = false;
-  bool is_parameter = false;
+  /// The address of its storage, if that is a parameter's.
+  const void* parameter = nullptr;
+  int pin = kUnpinned;
+  /// How many launches have read it, or -1 once one has moved it.
+  int launches = 0;
   /// Scratch for the launch that is being put together.
   bool needed = false;
   int uses = 0;
@@ -56,6 +64,8 @@ ValueRef value_of(std::shared_ptr<Resident> resident);
 struct Cell {
   /// Null until something is written.
   ValueRef value;
+  /// The device on which the user wants it.
+  int pin = kUnpinned;
 };
 
 /// Throws unless the storage is tutti's own.

@@ -64,38 +64,102 @@ std::optional<Number> parse_number(std::string_view text) {
   return number;
 }
 
-std::vector<DeviceSpec> parse_devices(const Given& given) {
-  const std::string accepted =
-      "a comma list of cpu or Nxcpu, such as 4xcpu, with 1 to " + std::to_string(kMaxDevices) + " devices in all";
-  const std::string list = given.value();
-  std::vector<DeviceSpec> devices;
-  for (size_t start = 0; start <= list.size();) {
-    const size_t end = std::min(list.find(',', start), list.size());
-    std::string kind = list.substr(start, end - start);
-    start = end + 1;
+std::vector<std::string> entries_of(const std::string& list) {
+  std::vector<std::string> entries;
+  for (size_t start = 0; start <= list.size(); start += entries.back().size() + 1) {
+    entries.push_back(list.substr(start, list.find(',', start) - start));
+  }
+  return entries;
+}
 
+/// Removes the first `mark` and what follows it from `text`, and returns what followed.
+std::optional<std::string> cut_at(std::string& text, char mark) {
+  const size_t at = text.find(mark);
+  if (at == std::string::npos) return std::nullopt;
+  std::string rest = text.substr(at + 1);
+  text.erase(at);
+  return rest;
+}
+
+/// -1 unless the text is the index of a device.
+int parse_index(const std::string& text) {
+  const int index = parse_number<int>(text).value_or(-1);
+  return index < kMaxDevices ? index : -1;
+}
+
+std::vector<DeviceSpec> parse_devices(const Given& given) {
+  const std::string accepted = "a comma list such as cuda:0,cuda:1 or 2xcuda or 4xcpu or 4xsim, with 1 to " +
+                               std::to_string(kMaxDevices) + " devices in all";
+  constexpr std::array kKinds{DeviceKind::kCpu, DeviceKind::kCuda, DeviceKind::kSim};
+  std::vector<DeviceSpec> devices;
+  for (std::string entry : entries_of(given.value())) {
     int count = 1;
-    if (const size_t times = kind.find('x'); times != std::string::npos) {
-      count = parse_number<int>(kind.substr(0, times)).value_or(0);
-      kind.erase(0, times + 1);
+    if (const auto rest = cut_at(entry, 'x')) {
+      count = parse_number<int>(entry).value_or(0);
+      entry = *rest;
     }
-    if (kind == "sim" || kind == "cuda" || kind.starts_with("cuda:")) {
-      given.refuse("asks for " + kind + ", which is not supported yet", accepted);
-    }
-    if (kind != "cpu" || count < 1) given.refuse("is not valid", accepted);
+    const auto index = cut_at(entry, ':');
+    const auto* kind = std::ranges::find_if(kKinds, [&](DeviceKind each) { return name_of(each) == entry; });
+    if (kind == kKinds.end() || count < 1 || (index && parse_index(*index) < 0)) given.refuse("is not valid", accepted);
     if (count > kMaxDevices - std::ssize(devices)) given.refuse("asks for too many devices", accepted);
-    devices.insert(devices.end(), count, DeviceSpec{DeviceKind::kCpu});
+    for (int i = 0; i < count; ++i) {
+      DeviceSpec spec{*kind, index && *kind != DeviceKind::kCpu ? parse_index(*index) : 0};
+      while (!index && *kind != DeviceKind::kCpu && std::ranges::count(devices, spec) > 0) ++spec.index;
+      devices.push_back(spec);
+    }
   }
   return devices;
 }
 
-Strategy parse_strategy(const Given& given) {
-  const std::string value = given.value();
-  for (const Strategy strategy : {Strategy::kAuto, Strategy::kSingle, Strategy::kData}) {
-    if (value == name_of(strategy)) return strategy;
+std::vector<int64_t> parse_memory(const Given& given) {
+  constexpr auto kUnits = std::to_array<std::pair<std::string_view, double>>({{"kib", 0x1p10},
+                                                                              {"mib", 0x1p20},
+                                                                              {"gib", 0x1p30},
+                                                                              {"tib", 0x1p40},
+                                                                              {"kb", 1e3},
+                                                                              {"mb", 1e6},
+                                                                              {"gb", 1e9},
+                                                                              {"tb", 1e12},
+                                                                              {"b", 1},
+                                                                              {"", 1}});
+  std::vector<int64_t> caps;
+  if (given.value() == "auto") return caps;
+  for (const std::string& entry : entries_of(given.value())) {
+    const auto* unit = std::ranges::find_if(kUnits, [&](const auto& each) { return entry.ends_with(each.first); });
+    const double bytes =
+        parse_number<double>(entry.substr(0, entry.size() - unit->first.size())).value_or(0) * unit->second;
+    if (!(bytes >= 1 && bytes <= 0x1p56)) {
+      given.refuse("is not valid",
+                   "a size such as 11GiB, 500MB or a number of bytes; one for each device, in a comma list; or auto");
+    }
+    caps.push_back(static_cast<int64_t>(bytes));
   }
-  given.refuse(value == "pipeline" || value == "tensor" ? "is not supported yet" : "is not valid",
-               "auto, single or data");
+  return caps;
+}
+
+std::vector<SimFault> parse_faults(const Given& given) {
+  constexpr auto kKinds = std::to_array<std::string_view>({"zeros", "partial", "stall"});
+  std::vector<SimFault> faults;
+  for (std::string entry : entries_of(given.value())) {
+    const int64_t after = parse_number<int64_t>(cut_at(entry, '@').value_or("0")).value_or(-1);
+    const int to = parse_index(cut_at(entry, '>').value_or(""));
+    const int from = parse_index(cut_at(entry, ':').value_or(""));
+    const auto* kind = std::ranges::find(kKinds, entry);
+    if (kind == kKinds.end() || from < 0 || to < 0 || from == to || after < 0) {
+      given.refuse("is not valid",
+                   "a comma list such as zeros:1>0 or partial:0>1 or stall:1>0, with @N to begin after N graphs");
+    }
+    faults.push_back({static_cast<SimFault::Kind>(kind - kKinds.begin()), from, to, after});
+  }
+  return faults;
+}
+
+Strategy parse_strategy(const Given& given) {
+  using enum Strategy;
+  for (const Strategy strategy : {kAuto, kSingle, kData, kPipeline, kTensor}) {
+    if (given.value() == name_of(strategy)) return strategy;
+  }
+  given.refuse("is not valid", "auto, single, data, pipeline or tensor");
 }
 
 double parse_timeout(const Given& given) {
@@ -113,15 +177,16 @@ int parse_debug(const Given& given) {
 }  // namespace
 
 std::string_view name_of(Strategy strategy) {
-  switch (strategy) {
-    case Strategy::kAuto:
-      return "auto";
-    case Strategy::kSingle:
-      return "single";
-    case Strategy::kData:
-      return "data";
-  }
-  return "unknown";
+  return std::array{"auto", "single", "data", "pipeline", "tensor"}[static_cast<size_t>(strategy)];
+}
+
+std::string_view name_of(DeviceKind kind) { return std::array{"cpu", "cuda", "sim"}[static_cast<size_t>(kind)]; }
+
+std::vector<int64_t> Config::caps(size_t count) const {
+  if (memory.size() <= 1) return std::vector<int64_t>(count, memory.empty() ? 0 : memory.front());
+  if (memory.size() == count) return memory;
+  throw Error("the setting memory (TUTTI_MEMORY) lists " + std::to_string(memory.size()) + " caps for a pool of " +
+              std::to_string(count) + ". It accepts one for all devices, or one for each.");
 }
 
 Config resolve(const Settings& settings) {
@@ -135,6 +200,13 @@ Config resolve(const Settings& settings) {
   if (const auto given = given_as("timeout", text_of(settings.timeout), "TUTTI_TIMEOUT")) {
     config.timeout_seconds = parse_timeout(*given);
   }
+  if (const auto given = given_as("memory", settings.memory, "TUTTI_MEMORY")) config.memory = parse_memory(*given);
+  if (!config.devices.empty()) config.caps(config.devices.size());
+  if (const auto given = from_variable("TUTTI_SIM_FAULT")) config.sim_faults = parse_faults(*given);
+  if (const auto given = from_variable("TUTTI_LINKS")) {
+    config.direct_links = given->value() == "auto";
+    if (!config.direct_links && given->value() != "host") given->refuse("is not valid", "auto or host");
+  }
   if (const auto given = from_variable("TUTTI_DEBUG")) config.debug = parse_debug(*given);
   return config;
 }
@@ -143,6 +215,7 @@ Settings merged(Settings base, const Settings& changes) {
   if (changes.devices) base.devices = changes.devices;
   if (changes.strategy) base.strategy = changes.strategy;
   if (changes.timeout) base.timeout = changes.timeout;
+  if (changes.memory) base.memory = changes.memory;
   return base;
 }
 

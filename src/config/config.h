@@ -9,15 +9,31 @@
 
 namespace tutti {
 
-enum class Strategy : uint8_t { kAuto, kSingle, kData };
+enum class Strategy : uint8_t { kAuto, kSingle, kData, kPipeline, kTensor };
 
 std::string_view name_of(Strategy strategy);
 
-enum class DeviceKind : uint8_t { kCpu };
+enum class DeviceKind : uint8_t { kCpu, kCuda, kSim };
+
+std::string_view name_of(DeviceKind kind);
 
 struct DeviceSpec {
   DeviceKind kind = DeviceKind::kCpu;
+  /// Among the machine's accelerators of its kind. Two devices of a pool may be the same one.
+  int index = 0;
+
   bool operator==(const DeviceSpec&) const = default;
+};
+
+/// An entry of `TUTTI_SIM_FAULT`.
+struct SimFault {
+  enum class Kind : uint8_t { kZeros, kPartial, kStall };
+  Kind kind = Kind::kZeros;
+  int from = 0;
+  int to = 0;
+  int64_t after_graphs = 0;
+
+  bool operator==(const SimFault&) const = default;
 };
 
 /// The most devices that a pool may have.
@@ -26,10 +42,24 @@ inline constexpr int kMaxDevices = 64;
 struct Config {
   /// One entry for each device of the pool. Empty leaves the choice to the pool.
   std::vector<DeviceSpec> devices;
+  /// Caps in bytes: none, one for all devices, or one for each.
+  std::vector<int64_t> memory;
+  std::vector<SimFault> sim_faults;
+  /// False sends everything that passes between two accelerators by way of the host.
+  bool direct_links = true;
   Strategy strategy = Strategy::kAuto;
   double timeout_seconds = 300;
   /// 1 prints each new plan; 2 also each launch.
   int debug = 0;
+
+  /// Whether one pool serves both.
+  bool has_same_pool(const Config& other) const {
+    return devices == other.devices && memory == other.memory && sim_faults == other.sim_faults &&
+           direct_links == other.direct_links;
+  }
+
+  /// The cap of each of `count` devices, or 0 where there is none. Throws `Error` if the list has another length.
+  std::vector<int64_t> caps(size_t count) const;
 };
 
 /// Takes each setting from `settings`, else from its environment variable, else its default.

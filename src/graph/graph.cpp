@@ -53,15 +53,19 @@ std::vector<std::vector<int>> consumers(const Graph& graph) {
 void drop_dead_nodes(Graph& graph) {
   std::vector<bool> live(graph.values.size());
   for (const ValueId output : graph.outputs) live[output] = true;
-  std::vector<Node> kept;
+  const auto is_dead = [&](const Node& node) {
+    return std::ranges::none_of(node.outputs, [&](ValueId v) { return v != kNoValue && live[v]; });
+  };
   for (size_t n = graph.nodes.size(); n-- > 0;) {
-    Node& node = graph.nodes[n];
-    if (std::ranges::none_of(node.outputs, [&](ValueId v) { return v != kNoValue && live[v]; })) continue;
-    for (const ValueId input : node.inputs) live[input] = true;
-    kept.push_back(std::move(node));
+    if (is_dead(graph.nodes[n])) continue;
+    for (const ValueId input : graph.nodes[n].inputs) live[input] = true;
   }
-  std::ranges::reverse(kept);
-  graph.nodes = std::move(kept);
+  std::erase_if(graph.nodes, is_dead);
+}
+
+const std::string& op_of(const Node& node) {
+  const auto* chain = std::get_if<std::shared_ptr<const Chain>>(node.find("body"));
+  return chain != nullptr ? (*chain)->links.front().node.op : node.op;
 }
 
 void verify(const Graph& graph) {

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include <memory>
 #include "graph/formula.h"
 #include "graph/type.h"
 
@@ -47,8 +48,10 @@ struct Fusion {
   bool operator==(const Fusion&) const = default;
 };
 
+struct Chain;
+
 using ArgValue = std::variant<std::monostate, bool, int64_t, double, std::string, Ints, std::vector<double>,
-                              std::vector<bool>, Operand, Operands, Slot, Fusion>;
+                              std::vector<bool>, Operand, Operands, Slot, Fusion, std::shared_ptr<const Chain>>;
 
 /// Named as in the op's schema. An argument that is left out takes its default.
 struct Arg {
@@ -57,6 +60,40 @@ struct Arg {
   bool operator==(const Arg&) const = default;
 };
 
+/// The device of what lies in the host's memory, on no device of the pool.
+constexpr int kHost = -1;
+/// The pin of what may go anywhere.
+constexpr int kUnpinned = -1;
+
+/// Where in the user's step a node comes from. Its rewrites and pieces inherit it.
+struct Origin {
+  /// The recorded op's position in its launch.
+  int op = -1;
+  /// Autograd's sequence number, which a backward op shares with its forward op. -1 if there is none.
+  int64_t layer = -1;
+  bool backward = false;
+  /// The device on which the user wants its result.
+  int pin = kUnpinned;
+};
+
+/// What limits a node's speed.
+enum class Work : uint8_t {
+  /// It only views or moves.
+  kNone,
+  /// A pass over memory.
+  kPass,
+  /// A pass that reduces partial results.
+  kCombine,
+  /// It has no rule, so nothing is known.
+  kUnruled,
+  kProduct,
+  kConvolution,
+  kAttention,
+};
+
+/// Its arithmetic, not its memory traffic, is what takes the time.
+constexpr bool is_heavy(Work work) { return work >= Work::kProduct; }
+
 struct Node {
   /// The dispatcher's name, such as `aten::add.Tensor` or `tutti::slice`.
   std::string op;
@@ -64,12 +101,35 @@ struct Node {
   std::vector<ValueId> inputs{};
   /// For an op whose schema writes to arguments: their new values first, and then its fresh results.
   std::vector<ValueId> outputs{};
-  /// Where it runs, once planned.
+  Origin origin{};
+  /// These are set by planning.
   int device = 0;
+  Work work = Work::kNone;
+  double flops = 0;
 
   /// Null if the argument is left out or `None`.
   const ArgValue* find(std::string_view name) const;
   void set(std::string_view name, ArgValue value);
+};
+
+/// The body of a node that runs the same elementwise ops on each of several sets of tensors, its members.
+/// The node's inputs and outputs are those of the first member, then those of the second, and so on.
+struct Chain {
+  struct Link {
+    /// Its values count a member's inputs and then the links' results. Its slots count a member's `slots`.
+    Node node;
+    /// Nothing needs its argument `self` afterwards.
+    bool may_overwrite = false;
+  };
+
+  int inputs = 0;
+  std::vector<Link> links;
+  /// The values that are stored.
+  std::vector<int> outputs;
+  /// For each of those, the input whose memory it can be computed in, or -1.
+  std::vector<int> overwritten;
+  /// For each member, the launch's numbers that it takes.
+  std::vector<std::vector<int>> slots;
 };
 
 /// Every value is an input or the output of one node, and nodes come after those whose outputs they read.
@@ -95,6 +155,9 @@ void drop_dead_nodes(Graph& graph);
 /// Throws `std::logic_error`, naming the node, unless the graph is well formed.
 void verify(const Graph& graph);
 
+/// The node's op as a user would know it: for a chain, the first of its ops.
+const std::string& op_of(const Node& node);
+
 /// One line for each node.
 std::string to_text(const Graph& graph);
 
@@ -113,7 +176,10 @@ constexpr const char* kFull = "tutti::full";
 constexpr const char* kTake = "tutti::take";
 constexpr const char* kJoin = "tutti::join";
 constexpr const char* kTransfer = "tutti::transfer";
+constexpr const char* kPack = "tutti::pack";
+constexpr const char* kRelease = "tutti::release";
 constexpr const char* kFused = "tutti::fused";
+constexpr const char* kChain = "tutti::chain";
 }  // namespace ops
 
 }  // namespace tutti

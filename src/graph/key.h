@@ -67,17 +67,20 @@ class LruCache {
   /// Keeps the entry that is there, if one is.
   const T& insert(const Key& key, T value, size_t weight = 1) {
     if (const T* present = find(key)) return *present;
-    while (!recent_.empty() && weight_ + weight > capacity_) {
-      const auto oldest = entries_.find(*recent_.back());
-      weight_ -= oldest->second.weight;
-      recent_.pop_back();
-      entries_.erase(oldest);
-    }
+    while (!recent_.empty() && weight_ + weight > capacity_) erase(*recent_.back());
     const auto added = entries_.emplace(key, Entry{std::move(value), weight, {}}).first;
     recent_.push_front(&added->first);
     added->second.place = recent_.begin();
     weight_ += weight;
     return added->second.value;
+  }
+
+  void erase(const Key& key) {
+    const auto found = entries_.find(key);
+    if (found == entries_.end()) return;
+    weight_ -= found->second.weight;
+    recent_.erase(found->second.place);
+    entries_.erase(found);
   }
 
   size_t size() const { return entries_.size(); }

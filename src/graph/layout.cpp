@@ -1,19 +1,26 @@
 #include "graph/layout.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 #include <utility>
 
 namespace tutti {
 
-std::vector<Share> even_shares(int64_t size, int devices) {
-  const int used = static_cast<int>(std::min<int64_t>(size, devices));
+std::vector<Share> divide(int64_t begin, int64_t end, std::span<const int> devices, std::span<const double> weights) {
+  devices = devices.first(std::min<size_t>(end - begin, devices.size()));
+  double weight_left = 0;
+  for (const int device : devices) weight_left += weights[device];
   std::vector<Share> shares;
-  int64_t begin = 0;
-  for (int device = 0; device < used; ++device) {
-    const int64_t end = begin + size / used + (device < size % used ? 1 : 0);
-    shares.push_back({device, begin, end});
-    begin = end;
+  shares.reserve(devices.size());
+  for (const int device : devices) {
+    const int64_t others = std::ssize(devices) - std::ssize(shares) - 1;
+    const auto due =
+        static_cast<int64_t>(std::ceil(static_cast<double>(end - begin) * weights[device] / weight_left - 1e-6));
+    const int64_t length = others == 0 ? end - begin : std::clamp<int64_t>(due, 1, end - begin - others);
+    shares.push_back({device, begin, begin + length});
+    begin += length;
+    weight_left -= weights[device];
   }
   return shares;
 }
@@ -30,6 +37,28 @@ Layout Layout::partial(Reduce reduce, std::vector<Share> shares) {
 
 Type Layout::part_type(const Type& whole, size_t index) const {
   return kind == Kind::kPieces ? piece_type(whole, cut, shares[index]) : whole;
+}
+
+void Layout::count_bytes(const Type& whole, int sign, std::span<int64_t> bytes) const {
+  if (on_host()) return;
+  const int64_t all = sign * whole.bytes();
+  for (const Share& share : shares) {
+    bytes[share.device] += kind == Kind::kPieces ? all / cut.size * (share.end - share.begin) : all;
+  }
+}
+
+bool is_contiguous(const Type& whole, const Cut& cut) {
+  for (int place = 0; place < whole.rank() && cut.outer == 1; ++place) {
+    const int64_t dim = whole.order.empty() ? place : whole.order[place];
+    if (dim == cut.dim) return true;
+    if (whole.shape[dim] > 1) break;
+  }
+  return false;
+}
+
+Cut cut_of(const Node& node) {
+  const Ints& cut = std::get<Ints>(*node.find("cut"));
+  return {static_cast<int>(cut[0]), cut[1], cut[2], cut[3]};
 }
 
 Type piece_type(Type whole, const Cut& cut, const Share& share) {

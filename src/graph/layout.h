@@ -26,8 +26,9 @@ struct Share {
   auto operator<=>(const Share&) const = default;
 };
 
-/// Divides `size` as evenly as it goes. Fewer devices are used if there are more than `size`.
-std::vector<Share> even_shares(int64_t size, int devices);
+/// Divides the range from `begin` to `end` among `devices`, in proportion to their entries in `weights`, which has one
+/// for each device of the pool. No share is empty, so fewer devices are used if the range is shorter than their list.
+std::vector<Share> divide(int64_t begin, int64_t end, std::span<const int> devices, std::span<const double> weights);
 
 /// How the results of an op's pieces make its result, when that lacks the factor that was split.
 enum class Reduce : uint8_t {
@@ -41,6 +42,7 @@ enum class Reduce : uint8_t {
 };
 
 /// One tensor for each share: the whole value, its pieces along `cut`, or partial results to be reduced in order.
+/// A whole value may have a copy on each of several devices, and a device may have several pieces.
 struct Layout {
   enum class Kind : uint8_t { kWhole, kPieces, kPartial };
   Kind kind = Kind::kWhole;
@@ -54,11 +56,23 @@ struct Layout {
 
   /// The type of the tensor that share `index` has of a value of type `whole`.
   Type part_type(const Type& whole, size_t index) const;
+  bool on_host() const { return shares.front().device == kHost; }
+
+  /// Adds `sign` times the bytes that a value of type `whole` takes on each device.
+  void count_bytes(const Type& whole, int sign, std::span<int64_t> bytes) const;
+
   bool operator==(const Layout&) const = default;
 };
 
 /// The type of `share`'s piece of a value.
 Type piece_type(Type whole, const Cut& cut, const Share& share);
+
+/// Whether a range on `cut` is one stretch of the memory of a dense value.
+bool is_contiguous(const Type& whole, const Cut& cut);
+
+/// A cut as a node's argument, and back.
+inline Ints to_ints(const Cut& cut) { return {cut.dim, cut.outer, cut.size, cut.inner}; }
+Cut cut_of(const Node& node);
 
 /// For each value of a program, which of `layouts` it is a part of, or -1. `parts` lists them one layout after another.
 std::vector<int> owners_of(const Graph& program, const std::vector<ValueId>& parts, const std::vector<Layout>& layouts);

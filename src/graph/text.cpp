@@ -28,6 +28,12 @@ class ArgPrinter {
     (*this)(fusion.sources);
   }
 
+  void operator()(const std::shared_ptr<const Chain>& chain) const {
+    for (const Chain::Link& link : chain->links) out_ << link.node.op << ' ';
+    out_ << "on " << chain->slots.size() << " of";
+    for (const ValueId input : node_.inputs) out_ << " %" << input;
+  }
+
   template <typename T>
   void operator()(const std::vector<T>& list) const {
     out_ << '[';

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <functional>
 #include <numeric>
 
@@ -98,5 +99,15 @@ std::string to_text(std::span<const int64_t> values) {
 }
 
 std::string to_text(const Type& type) { return traits_of(type.dtype).name + to_text(type.shape); }
+
+std::string bytes_text(int64_t bytes) {
+  if (bytes < 1024) return std::to_string(bytes) + " bytes";
+  auto size = static_cast<double>(bytes) / 1024;
+  const char* unit = "KMGTPE";
+  for (; size >= 1000; size /= 1024) ++unit;
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%.3g %ciB", size, *unit);
+  return text.data();
+}
 
 }  // namespace tutti

@@ -67,4 +67,7 @@ std::string to_text(std::span<const int64_t> values);
 /// `f32[2, 3]`
 std::string to_text(const Type& type);
 
+/// `14.2 GiB`
+std::string bytes_text(int64_t bytes);
+
 }  // namespace tutti

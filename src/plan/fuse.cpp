@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "plan/chains.h"
 #include "rules/table.h"
 
 namespace tutti {
@@ -14,19 +15,14 @@ namespace {
 /// Bounds a formula's terms and inputs together, so that its tiles stay in the first-level cache.
 constexpr size_t kMaxGroupSize = 64;
 
-bool only_views(const Node& node) {
-  const Rule* rule = find_rule(node.op);
-  return rule != nullptr ? rule->view : node.op == ops::kTake || node.op == ops::kTransfer || node.op == ops::kJoin;
-}
-
 /// Groups nodes in one sweep. A group runs where its last member stood, so it may grow only until a node outside it
 /// reads one of its results. Nor is it put off past other large work, since it keeps its operands alive until it runs:
 /// accumulated gradients would all be in memory at once.
 class Groups {
  public:
-  Groups(const Graph& program, const std::vector<std::optional<Fusion>>& fusions) : leader_(program.nodes.size()) {
+  /// `size` is 0 for a node that stands alone.
+  Groups(const Graph& program, std::vector<size_t> size) : leader_(program.nodes.size()) {
     std::iota(leader_.begin(), leader_.end(), 0);
-    std::vector<size_t> size(leader_.size());
     std::vector<bool> open(leader_.size());
     // The bytes that other nodes have made on each device, and on its device before each node.
     std::unordered_map<int, int64_t> made;
@@ -35,10 +31,8 @@ class Groups {
     for (int n = 0; n < std::ssize(leader_); ++n) {
       const Node& node = program.nodes[n];
       made_before[n] = made[node.device];
-      if (const auto& fusion = fusions[n]) {
-        open[n] = true;
-        size[n] = fusion->formula.terms.size() + fusion->sources.size();
-      } else if (!only_views(node)) {
+      open[n] = size[n] > 0;
+      if (!open[n] && node.work != Work::kNone) {
         for (const ValueId output : node.outputs)
           made[node.device] += output == kNoValue ? 0 : program.values[output].bytes();
       }
@@ -81,13 +75,17 @@ class Merger {
     }
     const int result = ids[fusion.formula.outputs.front()];
     ids_.emplace(member.outputs.front(), result);
+    node_.origin = member.origin;
     node_.device = member.device;
     if (!stored) return;
     merged_.formula.outputs.push_back(result);
     node_.outputs.push_back(member.outputs.front());
   }
 
-  Node finish() && {
+  Node finish(const Graph& program) && {
+    node_.work = Work::kPass;
+    node_.flops =
+        static_cast<double>(std::ssize(merged_.formula.terms) * program.values[node_.outputs.front()].numel());
     number_terms(merged_);
     node_.set("body", std::move(merged_));
     return std::move(node_);
@@ -117,11 +115,20 @@ class Merger {
 
 }  // namespace
 
-void fuse(Graph& program) {
-  std::vector<std::optional<Fusion>> fusions;
-  fusions.reserve(program.nodes.size());
-  for (const Node& node : program.nodes) fusions.push_back(fusion_of(program, node));
-  Groups groups(program, fusions);
+void fuse(Graph& program, const Machine& machine) {
+  std::unordered_map<int, Fusion> fusions;
+  std::vector<size_t> sizes(program.nodes.size());
+  for (int n = 0; n < std::ssize(sizes); ++n) {
+    const Node& node = program.nodes[n];
+    if (node.work == Work::kNone || is_heavy(node.work)) continue;
+    if (machine.devices[node.device].accelerator) {
+      if (can_chain(program, node)) sizes[n] = 1;
+    } else if (auto fusion = fusion_of(program, node)) {
+      sizes[n] = fusion->formula.terms.size() + fusion->sources.size();
+      fusions.emplace(n, std::move(*fusion));
+    }
+  }
+  Groups groups(program, sizes);
 
   std::vector<bool> stored(program.values.size());
   for (const ValueId output : program.outputs) stored[output] = true;
@@ -132,20 +139,21 @@ void fuse(Graph& program) {
     }
   }
 
-  std::vector<Node> nodes;
-  std::unordered_map<int, Merger> unfinished;
-  for (int n = 0; n < std::ssize(program.nodes); ++n) {
-    Node& node = program.nodes[n];
-    const auto& fusion = fusions[n];
-    if (!fusion) {
-      nodes.push_back(std::move(node));
-      continue;
-    }
+  std::unordered_map<int, Merger> formulas;
+  std::unordered_map<int, std::vector<Node>> chains;
+  for (int n = 0; n < std::ssize(sizes); ++n) {
+    if (sizes[n] == 0) continue;
+    Node node = std::exchange(program.nodes[n], {});
     const int last = groups.last_of(n);
-    unfinished[last].add(node, *fusion, stored[node.outputs.front()]);
-    if (last == n) nodes.push_back(std::move(unfinished.extract(last).mapped()).finish());
+    if (const auto fusion = fusions.find(n); fusion != fusions.end()) {
+      formulas[last].add(node, fusion->second, stored[node.outputs.front()]);
+      if (last == n) program.nodes[n] = std::move(formulas.extract(last).mapped()).finish(program);
+    } else {
+      chains[last].push_back(std::move(node));
+      if (last == n) program.nodes[n] = chain_of(chains.extract(last).mapped(), stored);
+    }
   }
-  program.nodes = std::move(nodes);
+  std::erase_if(program.nodes, [](const Node& node) { return node.op.empty(); });
 }
 
 }  // namespace tutti

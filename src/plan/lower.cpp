@@ -2,308 +2,163 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
-#include <utility>
 
-#include "rules/table.h"
+#include "plan/supply.h"
 
 namespace tutti {
 namespace {
 
-using Kind = Layout::Kind;
-
-/// Ids of the problem's graph are called values here, and ids of the program parts.
 class Lowering {
  public:
-  Lowering(const Problem& problem, const Analysis& analysis)
-      : problem_(problem), analysis_(analysis), graph_(problem.graph), placed_(graph_.values.size()) {}
+  explicit Lowering(const Spreads& spreads)
+      : spreads_(spreads),
+        analysis_(spreads.analysis),
+        graph_(analysis_.graph),
+        supply_(spreads, plan_.program),
+        rounds_done_(graph_.nodes.size()) {}
 
-  Plan run(const Axes& axes) && {
-    for (size_t i = 0; i < graph_.inputs.size(); ++i) add_input(graph_.inputs[i], problem_.inputs[i].layout);
-    for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
-      if (analysis_.is_view[node]) {
-        place_view(node);
-      } else if (keeps_partial_sums(node)) {
-        add_for_each_partial(node);
-      } else if (const auto& axis = axes[node]) {
-        add_pieces(node, *axis);
-      } else {
-        add_whole(node);
-      }
-    }
-    for (const ValueId output : graph_.outputs) {
-      plan_.output_layouts.push_back(layout(output));
-      for (size_t i = 0; i < layout(output).shares.size(); ++i) program().outputs.push_back(part(output, i));
-    }
-    for (const ValueId input : graph_.inputs) plan_.joined.push_back(placed_[input].joined);
-    drop_dead_nodes(program());
+  Plan run(std::span<const Task> order) && {
+    size_t pieces = 0;
+    for (const Task& task : order) pieces += spreads_.placement.spots[task.node].shares_per_round();
+    plan_.program.nodes.reserve(3 * pieces);
+    plan_.program.values.reserve(3 * pieces);
+    for (const ValueId input : graph_.inputs) add_input(input);
+    for (const Task& task : order) add_task(task);
+    for (const ValueId output : graph_.outputs) add_output(output);
+    for (const ValueId input : graph_.inputs) plan_.joined.push_back(supply_.joined(input));
+    drop_dead_nodes(plan_.program);
     return std::move(plan_);
   }
 
  private:
-  struct Placed {
-    Layout layout;
-    /// A view's parts are `kNoValue` until they are needed.
-    std::vector<ValueId> parts;
-    bool joined = false;
-  };
-
-  Graph& program() { return plan_.program; }
-  const Layout& layout(ValueId value) const { return placed_[value].layout; }
-  const Signature& signature(int node) const { return *analysis_.signatures[node]; }
-
-  /// The view node that makes `value`, or -1.
-  int view_of(ValueId value) const {
-    const int node = analysis_.producer[value];
-    return node >= 0 && analysis_.is_view[node] ? node : -1;
+  Type part_type(ValueId value, const Spread& spread, const Share& share) const {
+    return spread.in_pieces() ? piece_type(graph_.values[value], spread.cut, share) : graph_.values[value];
   }
 
-  ValueId new_part(Type type, int device) {
-    device_of_.push_back(device);
-    return program().add_value(std::move(type));
-  }
-
-  ValueId emit(Node node, std::vector<ValueId> inputs, Type type, int device) {
-    const ValueId result = new_part(std::move(type), device);
-    node.inputs = std::move(inputs);
-    node.outputs = {result};
-    node.device = device;
-    program().nodes.push_back(std::move(node));
-    return result;
-  }
-
-  void add_input(ValueId value, const Layout& given) {
-    placed_[value].layout = given;
-    plan_.input_layouts.push_back(given);
-    for (size_t i = 0; i < given.shares.size(); ++i) {
-      placed_[value].parts.push_back(new_part(given.part_type(graph_.values[value], i), given.shares[i].device));
-      program().inputs.push_back(placed_[value].parts.back());
+  void add_input(ValueId value) {
+    const Spread& spread = spreads_.of(value);
+    plan_.input_layouts.push_back(spread.layout());
+    for (size_t i = 0; i < spread.shares->size(); ++i) {
+      const Share& share = (*spread.shares)[i];
+      supply_.parts(value)[i] = supply_.new_part(part_type(value, spread, share), share.device);
+      plan_.program.inputs.push_back(supply_.parts(value)[i]);
     }
   }
 
-  /// Emits `node` as part `index` of its outputs, whose layouts are set.
-  void add_part(Node node, std::vector<ValueId> inputs, size_t index, int device) {
-    for (ValueId& output : node.outputs) {
-      if (output == kNoValue) continue;
-      Placed& placed = placed_[output];
-      output = new_part(placed.layout.part_type(graph_.values[output], index), device);
-      if (index < placed.layout.shares.size()) placed.parts.push_back(output);
+  void add_output(ValueId value) {
+    const Spread& spread = spreads_.of(value);
+    if (spread.on_host()) {
+      plan_.output_layouts.push_back(Layout::whole(0));
+      plan_.program.outputs.push_back(supply_.whole(value, 0));
+      return;
     }
-    node.inputs = std::move(inputs);
-    node.device = device;
-    program().nodes.push_back(std::move(node));
+    plan_.output_layouts.push_back(spread.layout());
+    for (size_t i = 0; i < spread.shares->size(); ++i) plan_.program.outputs.push_back(supply_.part(value, i));
   }
 
-  void add_whole(int index) {
-    const Node& node = graph_.nodes[index];
-    std::vector<ValueId> inputs = node.inputs;
-    for (ValueId& input : inputs) input = whole(input, 0);
-    add_part(node, std::move(inputs), 0, 0);
-  }
+  void add_task(const Task& task) {
+    const Node& node = graph_.nodes[task.node];
+    const Spot& spot = spreads_.placement.spots[task.node];
+    supply_.begin(node.origin, task.round);
+    const bool per_partial = spreads_.keeps_partial_sums(task.node);
+    const Shares& shares = per_partial ? *spreads_.of(node.inputs.front()).shares : *spot.shares;
+    std::vector<Spread> needs(node.inputs.size());
+    for (int i = 0; i < std::ssize(needs); ++i) needs[i] = spreads_.needed(task.node, i);
+    const bool adds_once = spot.axis && std::ranges::any_of(node.outputs, [&](ValueId output) {
+                             return output != kNoValue && spreads_.as_made(output).is_partial();
+                           });
 
-  bool keeps_partial_sums(int index) const {
-    if (!analysis_.signatures[index] || !signature(index).linear) return false;
-    const Node& node = graph_.nodes[index];
-    const Layout& first = layout(node.inputs.front());
-    return first.kind == Kind::kPartial && first.reduce == Reduce::kSum &&
-           std::ranges::all_of(node.inputs, [&](ValueId input) { return layout(input) == first; });
-  }
-
-  void add_for_each_partial(int index) {
-    const Node& node = graph_.nodes[index];
-    const Layout& partial = layout(node.inputs.front());
-    placed_[node.outputs.front()].layout = partial;
-    for (size_t i = 0; i < partial.shares.size(); ++i) {
-      std::vector<ValueId> inputs = node.inputs;
-      for (ValueId& input : inputs) input = part(input, i);
-      add_part(node, std::move(inputs), i, partial.shares[i].device);
-    }
-  }
-
-  void add_pieces(int index, const Axis& axis) {
-    const Node& node = graph_.nodes[index];
-    const Signature& sig = signature(index);
-    const std::vector<Share> shares = even_shares(axis.size, problem_.devices);
-    bool partial = false;
-    for (size_t i = 0; i < node.outputs.size(); ++i) {
-      if (node.outputs[i] == kNoValue) continue;
-      Layout& result = placed_[node.outputs[i]].layout;
-      if (const auto cut = sig.cut_of(sig.results[i].dims, axis)) {
-        result = Layout::pieces(*cut, shares);
-      } else if (sig.results[i].reduce == Reduce::kSame) {
-        result = Layout::whole(shares.front().device);
-      } else {
-        result = Layout::partial(sig.results[i].reduce, shares);
-        partial = true;
-      }
-    }
-    for (size_t s = 0; s < shares.size(); ++s) {
-      std::vector<ValueId> inputs;
-      for (int i = 0; i < std::ssize(node.inputs); ++i) {
-        if (const auto cut = sig.cut_of(sig.operands[i], axis)) {
-          inputs.push_back(piece(node.inputs[i], *cut, shares[s]));
-        } else if (partial && s > 0 && sig.addend == i) {
-          inputs.push_back(zeros(graph_.values[node.inputs[i]], shares[s].device));
+    // All operands come first, so that no device's piece stands before what another's needs of it.
+    const size_t count = shares.size() / spot.rounds;
+    const size_t first = task.round * count;
+    std::vector<std::vector<ValueId>> operands(count, node.inputs);
+    for (size_t s = first; s < first + count; ++s) {
+      for (int i = 0; i < std::ssize(needs); ++i) {
+        ValueId& operand = operands[s - first][i];
+        if (per_partial) {
+          operand = supply_.part(operand, s);
+        } else if (needs[i].in_pieces()) {
+          operand = supply_.piece(operand, needs[i].cut, shares[s]);
+        } else if (adds_once && s > 0 && analysis_.signatures[task.node]->addend == i) {
+          operand = supply_.zeros(graph_.values[operand], shares[s].device);
         } else {
-          inputs.push_back(whole(node.inputs[i], shares[s].device));
+          operand = supply_.whole(operand, shares[s].device);
         }
       }
-      add_part(localised(index, axis, shares[s]), std::move(inputs), s, shares[s].device);
+    }
+    for (size_t s = first; s < first + count; ++s) {
+      add_piece(task.node, spot.axis && !per_partial ? &*spot.axis : nullptr, shares[s], s,
+                std::move(operands[s - first]));
+    }
+    if (++rounds_done_[task.node] == spot.rounds || spreads_.placement.recipe.frugal) {
+      for (const ValueId output : node.outputs) send_to_owners(output);
     }
   }
 
-  /// The node with the arguments of one piece.
-  Node localised(int index, const Axis& axis, const Share& share) const {
-    Node node = graph_.nodes[index];
-    const Signature& sig = signature(index);
-    if (find_rule(node.op)->positional) {
-      const Cut cut = sig.cut_of(sig.results.front().dims, axis).value();
-      const int64_t stride =
-          cut.inner * product(std::span(graph_.values[node.outputs.front()].shape).subspan(cut.dim + 1));
-      node.set("window", Ints{stride, cut.size, share.begin, share.end - share.begin});
+  void add_piece(int index, const Axis* axis, const Share& share, size_t position, std::vector<ValueId> operands) {
+    const Node& whole = graph_.nodes[index];
+    Node node = axis != nullptr ? supply_.localised(index, *axis, share) : Node{whole.op, whole.args};
+    node.inputs = std::move(operands);
+    node.outputs = whole.outputs;
+    for (ValueId& output : node.outputs) {
+      if (output != kNoValue)
+        output = supply_.new_part(part_type(output, spreads_.as_made(output), share), share.device);
     }
-    if (!sig.size_args.empty()) {
-      Signature local = sig;
-      local.factors[axis.factor].size = axis.outer * (share.end - share.begin) * axis.inner;
-      local.write_sizes(node);
+    node.origin = whole.origin;
+    node.device = share.device;
+    node.work = analysis_.work(index);
+    node.flops = analysis_.flops(index);
+    if (axis != nullptr) node.flops *= static_cast<double>(share.end - share.begin) / static_cast<double>(axis->size);
+    const size_t at = plan_.program.nodes.size();
+    plan_.program.nodes.push_back(std::move(node));
+    for (size_t i = 0; i < whole.outputs.size(); ++i) {
+      if (whole.outputs[i] != kNoValue)
+        keep(whole.outputs[i], plan_.program.nodes[at].outputs[i], position, share.device);
     }
-    return node;
   }
 
-  /// The axis on which a view passes its operand's pieces on.
-  std::optional<Axis> view_axis(int index) const {
-    const Layout& source = layout(graph_.nodes[index].inputs.front());
-    if (source.kind != Kind::kPieces) return std::nullopt;
-    return signature(index).axis_of(signature(index).operands.front(), source.cut);
-  }
-
-  void place_view(int index) {
-    const Layout& source = layout(graph_.nodes[index].inputs.front());
-    Placed& placed = placed_[graph_.nodes[index].outputs.front()];
-    if (const auto axis = view_axis(index)) {
-      const Signature& sig = signature(index);
-      placed.layout = Layout::pieces(sig.cut_of(sig.results.front().dims, *axis).value(), source.shares);
-    } else if (source.kind != Kind::kPieces) {
-      placed.layout = source;
+  /// A device adds up its partial results as it makes them.
+  void keep(ValueId value, ValueId part, size_t position, int device) {
+    const Spread& made = spreads_.as_made(value);
+    if (made.is_partial()) {
+      ValueId& total = unsent_[value].try_emplace(device, kNoValue).first->second;
+      total = supply_.accumulate(total, part, made.reduce, device);
+    } else if (position < made.shares->size()) {
+      supply_.parts(value)[position] = part;
     }
-    placed.parts.assign(placed.layout.shares.size(), kNoValue);
   }
 
-  ValueId part(ValueId value, size_t index) {
-    if (placed_[value].parts[index] != kNoValue) return placed_[value].parts[index];
-    const int view = view_of(value);
-    const Node& node = graph_.nodes[view];
-    const ValueId source = node.inputs.front();
-    const Share& share = layout(value).shares[index];
-    const auto axis = view_axis(view);
-    const ValueId operand =
-        axis || layout(source).kind != Kind::kPieces ? part(source, index) : whole(source, share.device);
-    return placed_[value].parts[index] = emit(axis ? localised(view, *axis, share) : node, {operand},
-                                              layout(value).part_type(graph_.values[value], index), share.device);
-  }
-
-  ValueId whole(ValueId value, int device) {
-    return remembered({value, Cut{.dim = -1}, Share{.device = device}}, [&] {
-      const Type& type = graph_.values[value];
-      const Layout& where = layout(value);
-      // Moving a view's operand costs no more than moving the view, unless it is a slice, and others may need it too.
-      if (const int view = view_of(value); view >= 0) {
-        const Node& node = graph_.nodes[view];
-        if (type.numel() >= graph_.values[node.inputs.front()].numel()) {
-          return emit(node, {whole(node.inputs.front(), device)}, type, device);
-        }
+  /// Always in the order of the devices, so that every run gets the same bits.
+  void send_to_owners(ValueId value) {
+    const auto unsent = unsent_.extract(value);
+    if (!unsent) return;
+    const Spread& spread = spreads_.of(value);
+    for (size_t i = 0; i < spread.shares->size(); ++i) {
+      const Share& share = (*spread.shares)[i];
+      ValueId& total = supply_.parts(value)[i];
+      if (spread.is_partial()) {
+        total = unsent.mapped().at(share.device);
+        continue;
       }
-      std::vector<ValueId> parts(where.shares.size());
-      for (size_t i = 0; i < where.shares.size(); ++i) parts[i] = transfer(part(value, i), device);
-      if (where.kind != Kind::kPieces) return combine(parts, where.reduce, device);
-
-      placed_[value].joined = true;
-      Operands operands;
-      for (int i = 0; i < std::ssize(parts); ++i) operands.push_back({i});
-      const Cut& cut = where.cut;
-      return emit({ops::kJoin, {{"pieces", operands}, {"cut", Ints{cut.dim, cut.outer, cut.size, cut.inner}}}}, parts,
-                  type, device);
-    });
-  }
-
-  ValueId piece(ValueId value, const Cut& cut, const Share& share) {
-    return remembered({value, cut, share}, [&] {
-      const Layout& where = layout(value);
-      if (where.kind == Kind::kPieces && where.cut == cut) {
-        const auto found = std::ranges::find(where.shares, share);
-        if (found != where.shares.end()) return part(value, found - where.shares.begin());
+      for (const auto& [device, part] : unsent.mapped()) {
+        const ValueId own = spread.in_pieces() ? supply_.take(part, spread.cut, share) : part;
+        total = supply_.accumulate(total, own, spreads_.as_made(value).reduce, share.device);
       }
-      // A piece of a broadcast is a smaller broadcast.
-      if (const int view = view_of(value); view >= 0) {
-        const Signature& sig = signature(view);
-        const auto axis = sig.axis_of(sig.results.front().dims, cut);
-        if (axis && !sig.cut_of(sig.operands.front(), *axis)) {
-          return emit(localised(view, *axis, share), {whole(graph_.nodes[view].inputs.front(), share.device)},
-                      piece_type(graph_.values[value], cut, share), share.device);
-        }
-      }
-      if (where.kind == Kind::kPieces) return take(whole(value, share.device), cut, share);
-      std::vector<ValueId> parts(where.shares.size());
-      for (size_t i = 0; i < where.shares.size(); ++i) {
-        parts[i] = transfer(take(part(value, i), cut, share), share.device);
-      }
-      return combine(parts, where.reduce, share.device);
-    });
-  }
-
-  template <typename Make>
-  ValueId remembered(const std::tuple<ValueId, Cut, Share>& key, Make make) {
-    const auto found = made_.find(key);
-    if (found != made_.end()) return found->second;
-    const ValueId result = make();
-    made_.emplace(key, result);
-    return result;
-  }
-
-  ValueId take(ValueId source, const Cut& cut, const Share& share) {
-    return emit({ops::kTake,
-                 {{"self", Operand{0}},
-                  {"cut", Ints{cut.dim, cut.outer, cut.size, cut.inner}},
-                  {"begin", share.begin},
-                  {"end", share.end}}},
-                {source}, piece_type(program().values[source], cut, share), device_of_[source]);
-  }
-
-  ValueId transfer(ValueId source, int device) {
-    const int64_t from = device_of_[source];
-    if (from == device) return source;
-    return emit({ops::kTransfer, {{"self", Operand{0}}, {"from", from}}}, {source}, program().values[source], device);
-  }
-
-  /// Always in the order of the devices, so that every device and every run gets the same bits.
-  ValueId combine(const std::vector<ValueId>& parts, Reduce reduce, int device) {
-    ValueId total = parts.front();
-    for (size_t i = 1; i < parts.size(); ++i) {
-      total = emit({reducer_of(reduce), {{"self", Operand{0}}, {"other", Operand{1}}}}, {total, parts[i]},
-                   program().values[total], device);
     }
-    return total;
   }
 
-  ValueId zeros(const Type& type, int device) {
-    return emit(
-        {ops::kFull, {{"size", type.shape}, {"value", int64_t{0}}, {"dtype", static_cast<int64_t>(type.dtype)}}}, {},
-        {type.dtype, type.shape}, device);
-  }
-
-  const Problem& problem_;
+  const Spreads& spreads_;
   const Analysis& analysis_;
   const Graph& graph_;
   Plan plan_;
-  std::vector<Placed> placed_;
-  std::vector<int> device_of_;
-  std::map<std::tuple<ValueId, Cut, Share>, ValueId> made_;
+  Supply supply_;
+  std::vector<int> rounds_done_;
+  /// By value and device.
+  std::map<ValueId, std::map<int, ValueId>> unsent_;
 };
 
 }  // namespace
 
-Plan lower(const Problem& problem, const Analysis& analysis, const Axes& axes) {
-  return Lowering(problem, analysis).run(axes);
-}
+Plan lower(const Spreads& spreads, std::span<const Task> order) { return Lowering(spreads).run(order); }
 
 }  // namespace tutti

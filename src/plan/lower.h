@@ -1,12 +1,13 @@
-// Writes out the pieces of every node, and the takes, transfers, joins and combines that feed them.
+// Writes out the pieces of every node, in the order of a schedule.
 #pragma once
 
-#include "plan/plan.h"
-#include "plan/propagate.h"
+#include <span>
+
+#include "plan/estimate.h"
 
 namespace tutti {
 
-/// Fills in the plan's program, layouts and `joined`. Any choice of axes gives the right values.
-Plan lower(const Problem& problem, const Analysis& analysis, const Axes& axes);
+/// Fills in the plan's program, layouts and `joined`. Any placement gives the right values.
+Plan lower(const Spreads& spreads, std::span<const Task> order);
 
 }  // namespace tutti

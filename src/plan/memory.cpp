@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "plan/chains.h"
 #include "rules/table.h"
 
 namespace tutti {
@@ -29,15 +30,18 @@ struct Footprint {
   bool exact = true;
 };
 
-std::vector<Footprint> footprints_of(const Graph& program) {
+std::vector<Footprint> footprints_of(const Graph& program, bool shared_memory) {
   std::vector<Footprint> footprints(program.values.size());
   for (ValueId value = 0; value < std::ssize(footprints); ++value) footprints[value].extents = {{value}};
   for (const Node& node : program.nodes) {
-    const bool same_elements = node.op == ops::kPermute || node.op == ops::kReshape || node.op == ops::kTransfer;
-    if (same_elements || node.op == ops::kTake) {
+    if (node.work != Work::kNone && (node.op != ops::kJoin || !shared_memory)) continue;
+    const bool same_elements = node.op == ops::kPermute || node.op == ops::kReshape || node.op == ops::kPack ||
+                               (shared_memory && node.op == ops::kTransfer);
+    // In a device's own memory, a result that lay in part of a buffer would keep all of it.
+    if (same_elements || (shared_memory && node.op == ops::kTake)) {
       Footprint& own = footprints[node.outputs.front()] = footprints[node.inputs.front()];
       if (!same_elements && own.exact && own.extents.front().take == nullptr) own.extents.front().take = &node;
-    } else if (node.op == ops::kSlice || node.op == ops::kExpand || node.op == ops::kJoin) {
+    } else if (node.op == ops::kSlice || node.op == ops::kExpand || node.op == ops::kJoin || node.op == ops::kTake) {
       Footprint& own = footprints[node.outputs.front()] = {.extents = {}, .exact = false};
       for (const ValueId input : node.inputs) {
         own.extents.insert(own.extents.end(), footprints[input].extents.begin(), footprints[input].extents.end());
@@ -53,20 +57,26 @@ class ReusePlanner {
       : problem_(problem),
         plan_(plan),
         program_(plan.program),
-        footprints_(footprints_of(program_)),
+        footprints_(footprints_of(program_, problem.machine.shared_memory)),
         input_of_(owners_of(program_, program_.inputs, plan.input_layouts)),
         output_of_(owners_of(program_, program_.outputs, plan.output_layouts)),
         readers_(program_.values.size()),
-        last_fallible_(problem.devices, -1),
+        last_fallible_(problem.machine.size(), -1),
+        last_heavy_(last_fallible_),
+        risks_awaited_(problem.machine.size()),
         after_(program_.nodes.size()) {
     const auto note = [&](int node, ValueId value) {
       for (const Extent& extent : footprints_[value].extents) readers_[extent.root].push_back({node, value, extent});
     };
     for (int n = 0; n < std::ssize(program_.nodes); ++n) {
       const Node& node = program_.nodes[n];
+      if (node.op == ops::kRelease) continue;
       for (const ValueId input : node.inputs) note(n, input);
+      if (node.work == Work::kNone) continue;
       const Rule* rule = find_rule(node.op);
-      if (plan.steps[n].unsplit || (rule != nullptr && rule->fallible)) last_fallible_[node.device] = n;
+      if (node.work == Work::kUnruled || (rule != nullptr && rule->fallible))
+        last_fallible_[node.device] = last_of_all_fallible_ = n;
+      if (is_heavy(node.work) && !problem.machine.shared_memory) last_heavy_[node.device] = last_of_all_heavy_ = n;
     }
     for (const ValueId output : program_.outputs) note(static_cast<int>(program_.nodes.size()), output);
   }
@@ -74,7 +84,7 @@ class ReusePlanner {
   std::vector<std::vector<int>> run() && {
     for (int n = 0; n < std::ssize(program_.nodes); ++n) {
       const Node& node = program_.nodes[n];
-      if (node.op != ops::kFused && node.op != ops::kScatter) continue;
+      if (node.op != ops::kFused && node.op != ops::kChain && node.op != ops::kScatter) continue;
       plan_.steps[n].reuses.resize(node.outputs.size());
       // A parameter's new value goes first, and where its old one was, which keeps its shards side by side.
       for (size_t i = 0; i < node.outputs.size(); ++i) find_memory(n, i, true);
@@ -90,19 +100,29 @@ class ReusePlanner {
     Extent extent;
   };
 
+  /// The range of operands over which the node can write an output.
+  static std::pair<int, int> candidates(const Node& node, size_t output) {
+    if (node.op != ops::kChain) return {0, node.op == ops::kScatter ? 1 : static_cast<int>(node.inputs.size())};
+    const Chain& chain = chain_in(node);
+    const int own = chain.overwritten[output % chain.outputs.size()];
+    const int operand = static_cast<int>(output / chain.outputs.size()) * chain.inputs + own;
+    return {operand, own < 0 ? operand : operand + 1};
+  }
+
   void find_memory(int n, size_t index, bool only_its_own) {
     const Node& node = program_.nodes[n];
     std::vector<Step::Reuse>& reuses = plan_.steps[n].reuses;
     const ValueId output = node.outputs[index];
     const int replaced = output_of_[output] < 0 ? -1 : problem_.replaces[output_of_[output]];
-    const int candidates = node.op == ops::kScatter ? 1 : static_cast<int>(node.inputs.size());
-    for (int operand = 0; operand < candidates && reuses[index].operand < 0; ++operand) {
+    const auto [first, end] = candidates(node, index);
+    for (int operand = first; operand < end && reuses[index].operand < 0; ++operand) {
       const ValueId value = node.inputs[operand];
       const Footprint& footprint = footprints_[value];
       if (!footprint.exact || program_.values[value].shape != program_.values[output].shape) continue;
       const ValueId root = footprint.extents.front().root;
       if (only_its_own && (replaced < 0 || input_of_[root] != replaced)) continue;
-      if (std::ranges::count(reuses, operand, &Step::Reuse::operand) == 0 && claim(n, value)) {
+      const bool taken = node.op != ops::kChain && std::ranges::count(reuses, operand, &Step::Reuse::operand) > 0;
+      if (!taken && claim(n, value)) {
         reuses[index] = {operand, root};
       }
     }
@@ -112,19 +132,25 @@ class ReusePlanner {
   bool claim(int n, ValueId value) {
     const Extent& extent = footprints_[value].extents.front();
     std::vector<int> earlier;
-    if (const int input = input_of_[extent.root]; input >= 0) {
-      // The old value must last until nothing can fail any more.
-      if (!problem_.inputs[input].donated || std::ranges::max(last_fallible_) > n) return false;
-      earlier = last_fallible_;
-    }
+    const int input = input_of_[extent.root];
+    // The old value must last until nothing can fail any more. Where memory can run out, any heavy node can.
+    if (input >= 0 && (!problem_.inputs[input].donated || last_of_all_fallible_ > n)) return false;
+    const int risks = last_of_all_heavy_ < n ? 2 : 1;
+    int& awaited = risks_awaited_[program_.nodes[n].device];
+    if (input >= 0 && awaited < 1) earlier = last_fallible_;
+    if (input >= 0 && awaited < risks && risks == 2)
+      earlier.insert(earlier.end(), last_heavy_.begin(), last_heavy_.end());
+    int own_reads = 0;
     for (const Reader& reader : readers_[extent.root]) {
       if (!overlap(reader.extent, extent)) continue;
       // A scatter copies a source that lies in its own base.
-      const bool tangled = reader.node == n && reader.value != value && program_.nodes[n].op != ops::kScatter;
+      const bool tangled =
+          reader.node == n && (reader.value != value || ++own_reads > 1) && program_.nodes[n].op != ops::kScatter;
       if (reader.node > n || tangled) return false;
       earlier.push_back(reader.node);
     }
     after_[n].insert(after_[n].end(), earlier.begin(), earlier.end());
+    if (input >= 0) awaited = risks;
     return true;
   }
 
@@ -137,6 +163,11 @@ class ReusePlanner {
   /// For each root, the nodes that read any of it. The end of the run reads the outputs.
   std::vector<std::vector<Reader>> readers_;
   std::vector<int> last_fallible_;
+  std::vector<int> last_heavy_;
+  int last_of_all_fallible_ = -1;
+  int last_of_all_heavy_ = -1;
+  /// For each device, how many of those two lists it has waited for.
+  std::vector<int> risks_awaited_;
   std::vector<std::vector<int>> after_;
 };
 
@@ -144,9 +175,8 @@ class ReusePlanner {
 
 void separate_outputs(const Problem& problem, Plan& plan) {
   Graph& program = plan.program;
-  const std::vector<Footprint> footprints = footprints_of(program);
+  const std::vector<Footprint> footprints = footprints_of(program, problem.machine.shared_memory);
   const std::vector<int> input_of = owners_of(program, program.inputs, plan.input_layouts);
-  const std::vector<int> producer = producers(program);
   std::vector<bool> taken(program.values.size());
   std::vector<bool> replaced(problem.inputs.size());
   for (const int input : problem.replaces) {
@@ -154,7 +184,13 @@ void separate_outputs(const Problem& problem, Plan& plan) {
   }
 
   std::vector<Node> copies;
+  std::vector<int> devices;
+  for (const Layout& layout : plan.output_layouts) {
+    for (const Share& share : layout.shares) devices.push_back(share.device);
+  }
+  auto next_device = devices.begin();
   for (ValueId& output : program.outputs) {
+    const int device = *next_device++;
     const ValueId root = footprints[output].extents.front().root;
     const int input = input_of[root];
     if (footprints[output].exact && !taken[root] &&
@@ -166,7 +202,8 @@ void separate_outputs(const Problem& problem, Plan& plan) {
     type.dense = true;
     Node copy{ops::kConvert,
               {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(type.dtype)}, {"order", type.order}}};
-    copy.device = producer[output] < 0 ? 0 : program.nodes[producer[output]].device;
+    copy.device = device;
+    copy.work = Work::kPass;
     copy.inputs = {output};
     output = program.add_value(std::move(type));
     copy.outputs = {output};

@@ -1,11 +1,14 @@
 // What the planner is asked, and what it answers.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "config/config.h"
 #include "graph/graph.h"
 #include "graph/layout.h"
+#include "plan/machine.h"
+#include "plan/recipe.h"
 
 namespace tutti {
 
@@ -17,6 +20,9 @@ struct Problem {
     bool donated = false;
     /// It is a leaf that requires a gradient, which is most often a weight.
     bool parameter = false;
+    /// It is read often and not written, so it should move to where it is needed.
+    bool settles = false;
+    int pin = kUnpinned;
   };
 
   Graph graph;
@@ -25,16 +31,28 @@ struct Problem {
   /// For each output of the graph, the input that it is the new value of, or -1. If the run fails, that takes its
   /// place.
   std::vector<int> replaces;
-  int devices = 1;
+  Machine machine = Machine::of_cpus(1);
+  /// For each device, the bytes of the values that are no part of the graph. May be empty.
+  std::vector<int64_t> held{};
   Strategy strategy = Strategy::kAuto;
+
+  /// For each input, the output that replaces it, or -1.
+  std::vector<int> replacements() const {
+    std::vector<int> outputs(inputs.size(), -1);
+    for (int output = 0; output < std::ssize(replaces); ++output) {
+      if (replaces[output] >= 0) outputs[replaces[output]] = output;
+    }
+    return outputs;
+  }
 };
 
 /// How to run one node of a program.
 struct Step {
-  /// Wait until `device` has done `count` steps.
+  /// Wait until the worker of `device` has done `count` steps.
   struct Wait {
     int device = 0;
     int count = 0;
+
     bool operator==(const Wait&) const = default;
   };
 
@@ -45,21 +63,57 @@ struct Step {
   };
 
   std::vector<Wait> waits;
+  /// The nodes on other streams whose work must be over before its own begins. A worker that has done a step has only
+  /// queued that step's work, and a transfer has a stream of its own. Empty if memory is shared.
+  std::vector<int> fences;
   /// Empty, or one for each output.
   std::vector<Reuse> reuses;
   /// Some other device waits for this step.
   bool awaited = false;
-  double flops = 0;
+  /// It is among some step's `fences`.
+  bool fenced = false;
   /// For a transfer, the device that it comes from.
-  int sender = -1;
-  /// It runs whole for lack of a rule.
-  bool unsplit = false;
+  int sender = kHost;
+};
+
+/// What the simulator expects of a run.
+struct Forecast {
+  /// A value that is in a device's memory when that is fullest.
+  struct Tensor {
+    Type type;
+    /// The op that makes it; empty for an input.
+    std::string op;
+  };
+
+  struct Device {
+    double busy_seconds = 0;
+    /// With the graph's inputs, and without the problem's `held`.
+    int64_t peak_bytes = 0;
+    /// The node at which that is reached.
+    int peak_node = 0;
+    std::vector<Tensor> largest{};
+  };
+
+  double seconds = 0;
+  std::vector<Device> devices{};
+};
+
+/// A sentence that lists them, after a space. Empty if there are none.
+std::string largest_text(const std::vector<Forecast::Tensor>& tensors);
+
+/// A recipe that the search looked at and did not take.
+struct Alternative {
+  Recipe recipe;
+  double seconds = 0;
+  /// What its fullest device lacks; 0 if it fits.
+  int64_t missing_bytes = 0;
 };
 
 struct Plan {
   /// The pieces of the problem's nodes, each with its device, in an order in which one thread could run them.
   /// Its inputs and outputs are the parts of the problem's, one layout after another.
   Graph program;
+  /// Where the inputs must be. One that is elsewhere moves before the run starts, and stays.
   std::vector<Layout> input_layouts;
   std::vector<Layout> output_layouts;
   /// For each of the problem's inputs, whether it is in pieces that some device needs whole.
@@ -68,8 +122,16 @@ struct Plan {
   std::vector<Step> steps;
   /// For each device, its nodes in order.
   std::vector<std::vector<int>> streams;
-  /// `kData` or `kSingle`.
+  /// For each device, the transfers to it that none of its nodes waits for, as when they make an output.
+  std::vector<std::vector<int>> unawaited;
+  /// The views of values on the host, which are made before the devices start.
+  std::vector<int> host_stream;
+
+  /// What was done, which for a forced strategy is less than was asked where that is not legal. Never `kAuto`.
   Strategy strategy = Strategy::kSingle;
+  Recipe recipe;
+  Forecast forecast;
+  std::vector<Alternative> alternatives;
 };
 
 }  // namespace tutti

@@ -1,9 +1,7 @@
-// From a recorded graph to a plan: rewrite, split, lower, fuse, order, reuse memory.
+// From a recorded graph to a plan: the search among recipes, and the passes that turn one into a program.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <vector>
+#include <memory>
 
 #include "graph/key.h"
 #include "plan/plan.h"
@@ -11,25 +9,29 @@
 
 namespace tutti {
 
-/// Remembers how it split each structure of graph, so that new shapes only re-cut the pieces. Not thread-safe.
+/// Remembers which dimensions each structure of graph can be cut along, so that new shapes only re-cut the pieces.
+/// Not thread-safe.
 class Planner {
  public:
-  Plan plan(Problem problem);
+  /// The fastest plan that fits, among those that the problem's strategy allows.
+  /// Throws `OutOfMemoryError`, saying what is missing, if none does.
+  Plan plan(const Problem& problem);
 
   /// How many structures it has had to search.
   int64_t searches() const { return searches_; }
 
- private:
-  const std::vector<Candidate>& candidates_for(const Problem& problem, const Analysis& analysis);
+  Candidates candidates_for(const Problem& problem, const Analysis& analysis);
 
-  LruCache<std::vector<Candidate>> candidates_{256};
+ private:
+  LruCache<Candidates> candidates_{256};
   int64_t searches_ = 0;
 };
 
-/// The plan that splits the nodes of `problem.graph` on `axes`.
-Plan plan_with(const Problem& problem, const Analysis& analysis, const Axes& axes);
+/// The bytes by which the fullest device would overflow, and that device. Negative if there is room to spare.
+std::pair<int64_t, int> overflow(const Machine& machine, std::span<const int64_t> needed,
+                                 std::span<const int64_t> held);
 
-/// The strategy, each device's share of the work, and the program.
-std::string to_text(const Plan& plan);
+/// Whether the plan has room beside the bytes that other values take on each device.
+bool fits(const Machine& machine, const Plan& plan, std::span<const int64_t> held);
 
 }  // namespace tutti

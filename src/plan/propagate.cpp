@@ -1,5 +1,6 @@
 #include "plan/propagate.h"
 
+#include <numeric>
 #include "rules/table.h"
 
 namespace tutti {
@@ -16,11 +17,26 @@ void for_each_value(const Node& node, const Signature& signature, Action action)
 
 }  // namespace
 
-Analysis::Analysis(const Graph& analysed) : graph(analysed), producer(producers(graph)), users(consumers(graph)) {
+Analysis::Analysis(const Graph& analysed)
+    : graph(analysed), producer(producers(graph)), users(consumers(graph)), base(graph.values.size()) {
+  std::iota(base.begin(), base.end(), 0);
   for (const Node& node : graph.nodes) {
     signatures.push_back(signature_in(graph, node));
-    is_view.push_back(signatures.back() && find_rule(node.op)->view);
+    const Rule* rule = signatures.back() ? find_rule(node.op) : nullptr;
+    is_view.push_back(rule != nullptr && rule->view);
+    if (is_view.back()) base[node.outputs.front()] = base[node.inputs.front()];
+    const int count = static_cast<int>(signatures.size());
+    if (rule == nullptr || rule->fallible || node.origin.backward || is_heavy(count - 1)) first_of_tail = count;
   }
+}
+
+double Analysis::flops(int node) const {
+  if (signatures[node]) return signatures[node]->flops;
+  double elements = 0;
+  for (const ValueId output : graph.nodes[node].outputs) {
+    if (output != kNoValue) elements += static_cast<double>(graph.values[output].numel());
+  }
+  return elements;
 }
 
 Propagator::Propagator(const Analysis& analysis)
@@ -58,7 +74,7 @@ Region Propagator::spread(const Seed& seed, bool into_heavy_nodes) {
     const auto try_node = [&](int node) {
       if (node < 0 || axes_[node] || node_marks_[node].first == stamp_) return;
       const auto& signature = analysis_.signatures[node];
-      if (signature && (into_heavy_nodes || !signature->heavy)) visit(node, from, region);
+      if (signature && (into_heavy_nodes || !is_heavy(signature->work))) visit(node, from, region);
     };
     for (const int user : analysis_.users[from.value]) try_node(user);
     try_node(analysis_.producer[from.value]);

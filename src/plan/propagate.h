@@ -19,6 +19,15 @@ struct Analysis {
   std::vector<bool> is_view;
   std::vector<int> producer;
   std::vector<std::vector<int>> users;
+  /// For each value, what it is a view of in the end, or itself.
+  std::vector<ValueId> base;
+  /// From this node on, nothing is heavy, may fail or belongs to a backward pass. In a step, that is the update.
+  int first_of_tail = 0;
+
+  Work work(int node) const { return signatures[node] ? signatures[node]->work : Work::kUnruled; }
+  bool is_heavy(int node) const { return tutti::is_heavy(work(node)); }
+  /// Without a rule, one for each element that it makes.
+  double flops(int node) const;
 };
 
 /// For each node, the axis on which it is split; none if it runs whole.

@@ -1,12 +1,13 @@
 #include "plan/split.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 namespace tutti {
 namespace {
 
-// Costs are in units of one floating-point operation.
+// Costs are in units of one floating-point operation. They only rank regions: the simulator judges the plans.
 constexpr double kByteCost = 2;
 /// What it takes to wake a second device and hear back from it.
 constexpr double kWorthSplitting = 2e6;
@@ -15,39 +16,63 @@ constexpr int64_t kWorthSharding = 4096;
 constexpr double kParameterDiscount = 0.25;
 
 struct Worth {
+  double work = 0;
   /// The time that splitting a region saves, less the cost of the data that it makes move.
   double saved = 0;
   /// The cost of combining its partial results.
   double combining = 0;
+  /// The cost of the computed operands that each of its pieces needs whole.
+  double gathering = 0;
   int parameters = 0;
-  bool computes = false;
   bool heavy = false;
 
-  bool may_be_batch() const { return computes && (parameters == 0 || (parameters == 1 && heavy)); }
+  bool may_be_batch() const { return work > 0 && (parameters == 0 || (parameters == 1 && heavy)); }
+  bool cuts_weights() const { return heavy && parameters > 0; }
 };
+
+using Ranking = std::vector<std::pair<double, Candidate>>;
+
+std::vector<Candidate> best_first(Ranking ranking) {
+  std::ranges::stable_sort(ranking, std::greater<>(), &Ranking::value_type::first);
+  std::vector<Candidate> candidates;
+  candidates.reserve(ranking.size());
+  for (const auto& entry : ranking) candidates.push_back(entry.second);
+  return candidates;
+}
 
 class Splitter {
  public:
-  Splitter(const Problem& problem, const Analysis& analysis)
+  Splitter(const Problem& problem, const Analysis& analysis, bool ignore_layouts)
       : problem_(problem),
         analysis_(analysis),
-        graph_(problem.graph),
+        graph_(analysis.graph),
+        ignore_layouts_(ignore_layouts),
+        // One device splits only to save memory, into as many pieces as it takes.
+        devices_(std::max(problem.machine.size(), 2)),
         input_(graph_.values.size()),
-        spreader_(analysis) {
+        spreader_(analysis),
+        splits_(graph_.nodes.size()) {
     for (size_t i = 0; i < graph_.inputs.size(); ++i) input_[graph_.inputs[i]] = &problem.inputs[i];
   }
 
-  std::vector<Candidate> rank() {
-    std::set<std::pair<ValueId, Cut>> seen;
-    std::vector<std::pair<double, Candidate>> ranked;
+  Candidates rank() {
+    std::vector<std::vector<Cut>> seen(graph_.values.size());
+    Ranking batches;
+    Ranking weights;
     const auto consider = [&](const Candidate& candidate) {
       const Seed seed = seed_of(candidate);
-      if (seed.cut.size < 2 || seen.contains({seed.value, seed.cut})) return;
+      if (seed.cut.size < 2 || std::ranges::count(seen[seed.value], seed.cut) > 0) return;
       const Region region = spreader_.spread(seed, true);
-      for (const Seed& member : region.values) seen.emplace(member.value, member.cut);
+      for (const Seed& member : region.values) seen[member.value].push_back(member.cut);
       const Worth worth = worth_of(region);
-      if (!worth.may_be_batch()) return;
-      ranked.emplace_back(worth.saved * (worth.parameters > 0 && worth.saved > 0 ? kParameterDiscount : 1), candidate);
+      if (worth.may_be_batch()) {
+        batches.emplace_back(worth.saved * (worth.parameters > 0 && worth.saved > 0 ? kParameterDiscount : 1),
+                             candidate);
+      }
+      // By share and not by sum, or the features that run through all residual layers would come before each pair of
+      // layers that needs nothing gathered between them.
+      if (worth.cuts_weights())
+        weights.emplace_back((worth.saved - worth.combining - worth.gathering) / worth.work, candidate);
     };
     for (const ValueId input : graph_.inputs) {
       if (in_pieces(input)) consider({input, -1});
@@ -55,46 +80,61 @@ class Splitter {
     for (ValueId value = 0; value < std::ssize(graph_.values); ++value) {
       for (int dim = 0; dim < graph_.values[value].rank(); ++dim) consider({value, dim});
     }
-    std::ranges::stable_sort(ranked, std::greater<>(), &std::pair<double, Candidate>::first);
-    std::vector<Candidate> candidates;
-    candidates.reserve(ranked.size());
-    for (const auto& entry : ranked) candidates.push_back(entry.second);
-    return candidates;
+    return {best_first(std::move(batches)), best_first(std::move(weights))};
   }
 
   /// Later candidates get only what earlier ones left, such as a second model with its own batch.
-  bool split_batches(const std::vector<Candidate>& candidates) {
-    bool any = false;
+  void split_batches(const std::vector<Candidate>& candidates) {
+    bool any_heavy = false;
     for (const Candidate& candidate : candidates) {
       const Region region = spreader_.spread(seed_of(candidate), true);
       const Worth worth = worth_of(region);
-      if (!worth.may_be_batch() || (!forced() && worth.saved - worth.combining < kWorthSplitting)) continue;
-      spreader_.commit(region);
-      any = true;
+      // The best is always taken: it is for the search to say whether splitting pays at all.
+      const bool minor = any_ && !forced() && worth.saved - worth.combining < kWorthSplitting;
+      if (!worth.may_be_batch() || minor) continue;
+      commit(region, worth.heavy || !any_heavy ? Role::kBatch : Role::kRest);
+      any_heavy = any_heavy || worth.heavy;
     }
-    return any;
+  }
+
+  void split_weights(const std::vector<Candidate>& candidates) {
+    for (const Candidate& candidate : candidates) {
+      const Region region = spreader_.spread(seed_of(candidate), true);
+      if (worth_of(region).cuts_weights()) commit(region, Role::kWeights);
+    }
+    // These are hemmed in by other regions, or have no weight.
+    for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
+      if (spreader_.axes()[node] || !analysis_.is_heavy(node)) continue;
+      if (const auto seed = shard_of(node)) commit(spreader_.spread(*seed, true), Role::kWeights);
+    }
   }
 
   /// State that is in pieces stays so. Other elementwise work is cut along its outermost dimension, which keeps a
   /// shard contiguous.
-  void shard_the_rest() {
+  Splits shard_the_rest() && {
     for (const ValueId input : graph_.inputs) {
-      if (in_pieces(input)) spreader_.commit(spreader_.spread(seed_of({input, -1}), false));
+      if (in_pieces(input)) commit(spreader_.spread(seed_of({input, -1}), false), Role::kRest);
     }
     for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
-      const auto& signature = analysis_.signatures[node];
-      if (spreader_.axes()[node] || !signature || signature->heavy || analysis_.is_view[node]) continue;
-      if (const auto seed = shard_of(graph_.nodes[node], *signature)) spreader_.commit(spreader_.spread(*seed, false));
+      if (spreader_.axes()[node] || !analysis_.signatures[node] || analysis_.is_heavy(node) || analysis_.is_view[node])
+        continue;
+      if (const auto seed = shard_of(node)) commit(spreader_.spread(*seed, false), Role::kRest);
     }
+    splits_.axes = spreader_.axes();
+    return std::move(splits_);
   }
 
-  const Axes& axes() const { return spreader_.axes(); }
-
  private:
-  bool forced() const { return problem_.strategy == Strategy::kData; }
+  bool forced() const { return problem_.strategy != Strategy::kAuto; }
 
   bool in_pieces(ValueId value) const {
-    return input_[value] != nullptr && input_[value]->layout.kind == Layout::Kind::kPieces;
+    return !ignore_layouts_ && input_[value] != nullptr && input_[value]->layout.kind == Layout::Kind::kPieces;
+  }
+
+  void commit(const Region& region, Role role) {
+    spreader_.commit(region);
+    for (const auto& [node, axis] : region.nodes) splits_.roles[node] = role;
+    any_ = true;
   }
 
   Seed seed_of(const Candidate& candidate) const {
@@ -106,21 +146,25 @@ class Splitter {
 
   /// `region` is the last one that was spread.
   Worth worth_of(const Region& region) const {
-    const auto ways = static_cast<double>(std::min<int64_t>(region.values.front().cut.size, problem_.devices));
+    const auto ways = static_cast<double>(std::min<int64_t>(region.values.front().cut.size, devices_));
     Worth worth;
     for (const auto& [index, axis] : region.nodes) {
       if (analysis_.is_view[index]) continue;
       const Signature& signature = *analysis_.signatures[index];
       const Node& node = graph_.nodes[index];
-      double work = signature.flops;
+      worth.work += signature.flops;
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         if (node.outputs[i] == kNoValue) continue;
-        (signature.cut_of(signature.results[i].dims, axis) ? work : worth.combining) += cost_of(node.outputs[i]);
+        (signature.cut_of(signature.results[i].dims, axis) ? worth.work : worth.combining) += cost_of(node.outputs[i]);
       }
-      worth.saved += work * (1 - 1 / ways);
-      worth.computes = true;
-      worth.heavy = worth.heavy || signature.heavy;
+      for (size_t i = 0; i < node.inputs.size(); ++i) {
+        if (input_[analysis_.base[node.inputs[i]]] == nullptr && !signature.cut_of(signature.operands[i], axis)) {
+          worth.gathering += cost_of(node.inputs[i]) * (1 - 1 / ways);
+        }
+      }
+      worth.heavy = worth.heavy || is_heavy(signature.work);
     }
+    worth.saved = worth.work * (1 - 1 / ways);
     for (const auto& [value, cut] : region.values) {
       const auto follows = [&, v = value](int user) { return spreader_.follows(user, v); };
       const bool is_input = input_[value] != nullptr;
@@ -134,7 +178,9 @@ class Splitter {
     return worth;
   }
 
-  std::optional<Seed> shard_of(const Node& node, const Signature& signature) const {
+  std::optional<Seed> shard_of(int index) const {
+    const Node& node = graph_.nodes[index];
+    const Signature& signature = *analysis_.signatures[index];
     // A reduction is as large as its operand, and the others as their result.
     ValueId value = node.outputs.front();
     const Dims* dims = &signature.results.front().dims;
@@ -145,9 +191,8 @@ class Splitter {
     }
     const Type& type = graph_.values[value];
     if (!forced() && type.numel() < kWorthSharding) return std::nullopt;
-
     std::optional<Seed> best;
-    for (int place = 0; place < type.rank() && (!best || best->cut.size < problem_.devices); ++place) {
+    for (int place = 0; place < type.rank() && (!best || best->cut.size < devices_); ++place) {
       const Seed seed = seed_of({value, type.order.empty() ? place : static_cast<int>(type.order[place])});
       if (seed.cut.size > (best ? best->cut.size : 1) && signature.axis_of(*dims, seed.cut)) best = seed;
     }
@@ -157,21 +202,29 @@ class Splitter {
   const Problem& problem_;
   const Analysis& analysis_;
   const Graph& graph_;
+  bool ignore_layouts_;
+  int devices_;
   std::vector<const Problem::Input*> input_;
   Propagator spreader_;
+  Splits splits_;
+  bool any_ = false;
 };
 
 }  // namespace
 
-std::vector<Candidate> rank_candidates(const Problem& problem, const Analysis& analysis) {
-  return Splitter(problem, analysis).rank();
+Candidates rank_candidates(const Problem& problem, const Analysis& analysis) {
+  return Splitter(problem, analysis, false).rank();
 }
 
-Splits choose_splits(const Problem& problem, const Analysis& analysis, const std::vector<Candidate>& candidates) {
-  Splitter splitter(problem, analysis);
-  const bool splits_batch = splitter.split_batches(candidates);
-  splitter.shard_the_rest();
-  return {splitter.axes(), splits_batch};
+Splits choose_splits(const Problem& problem, const Analysis& analysis, const Candidates& candidates, Recipe::Cuts cuts,
+                     bool ignore_layouts) {
+  Splitter splitter(problem, analysis, ignore_layouts);
+  if (cuts == Recipe::Cuts::kWeights) {
+    splitter.split_weights(candidates.weights);
+  } else {
+    splitter.split_batches(candidates.batches);
+  }
+  return std::move(splitter).shard_the_rest();
 }
 
 }  // namespace tutti

@@ -1,4 +1,5 @@
-// Decides which factor of each node to split: first the batch, then what is left, which is mostly the update.
+// Decides which factor of each node to split: first the batch or the weights, then what is left, which is mostly the
+// update.
 #pragma once
 
 #include <vector>
@@ -8,21 +9,34 @@
 
 namespace tutti {
 
-/// A dimension that may be the batch. It names no size, so it serves every graph of the same structure.
+/// A dimension that may be cut. It names no size, so it serves every graph of the same structure.
 struct Candidate {
   ValueId value = 0;
   /// -1 for the cut that an input already has.
   int dim = 0;
 };
 
-/// One candidate for each distinct region of the graph, the most promising first. `analysis` is of `problem.graph`.
-std::vector<Candidate> rank_candidates(const Problem& problem, const Analysis& analysis);
+/// One candidate for each distinct region of a graph, the most promising first.
+struct Candidates {
+  std::vector<Candidate> batches;
+  std::vector<Candidate> weights;
+};
+
+/// `analysis` is of `problem.graph`, or of a rewrite of it.
+Candidates rank_candidates(const Problem& problem, const Analysis& analysis);
+
+/// Why a node is split.
+enum class Role : uint8_t { kRest, kBatch, kWeights };
 
 struct Splits {
   Axes axes;
-  bool splits_batch = false;
+  std::vector<Role> roles;
+
+  explicit Splits(size_t nodes) : axes(nodes), roles(nodes) {}
 };
 
-Splits choose_splits(const Problem& problem, const Analysis& analysis, const std::vector<Candidate>& candidates);
+/// With `ignore_layouts`, inputs are taken to be wherever suits.
+Splits choose_splits(const Problem& problem, const Analysis& analysis, const Candidates& candidates, Recipe::Cuts cuts,
+                     bool ignore_layouts);
 
 }  // namespace tutti

@@ -7,6 +7,21 @@
 #include "rules/table.h"
 
 namespace tutti {
+namespace {
+
+/// The node with only its first result, or with only the others.
+Node masked(Node node, bool first) {
+  std::vector<bool> mask = std::get<std::vector<bool>>(*node.find("output_mask"));
+  for (size_t i = 0; i < mask.size(); ++i) {
+    if ((i == 0) == first) continue;
+    mask[i] = false;
+    node.outputs[i] = kNoValue;
+  }
+  node.set("output_mask", std::move(mask));
+  return node;
+}
+
+}  // namespace
 
 Rewriter::Value Rewriter::input(const char* name) const {
   const int index = index_of(name);
@@ -27,6 +42,7 @@ std::vector<Rewriter::Value> Rewriter::append(Node node, const Args& args, std::
       node.set(name, std::monostate{});
     }
   }
+  node.origin = this->node().origin;
   const std::vector<Type> operands = graph_.types_of(node.inputs);
   const auto signature = signature_of(node, operands);
   if (!signature) throw std::logic_error("tutti: the rewrite of " + this->node().op + " made a bad " + node.op);
@@ -98,6 +114,12 @@ std::vector<ValueId> append_rewritten(Graph& graph, Node node) {
         std::ranges::replace(results, old_value, new_value);
       return results;
     }
+  }
+  // A weight's gradient can then wait, or be split another way than the input's.
+  if (rule != nullptr && rule->separable && results.front() != kNoValue &&
+      std::ranges::count(results, kNoValue) + 1 < std::ssize(results)) {
+    graph.nodes.push_back(masked(node, true));
+    node = masked(std::move(node), false);
   }
   graph.nodes.push_back(std::move(node));
   return results;

@@ -62,8 +62,7 @@ struct Signature {
   /// An input, such as a bias, that only one of several partial sums may include. The others get zeros.
   std::optional<int> addend;
   double flops = 0;
-  /// A product or convolution: its arithmetic, not its memory traffic, is what takes the time.
-  bool heavy = false;
+  Work work = Work::kPass;
   /// Partial sums of all its operands give partial sums of its result.
   bool linear = false;
 

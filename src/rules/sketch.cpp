@@ -96,9 +96,9 @@ void Sketch::addend(Tensor tensor) {
   if (index_of(tensor) >= 0) signature_.addend = index_of(tensor);
 }
 
-void Sketch::heavy_flops(double count) {
+void Sketch::heavy_flops(double count, Work work) {
   signature_.flops = count;
-  signature_.heavy = true;
+  signature_.work = work;
 }
 
 Signature Sketch::finish() && {

@@ -65,7 +65,7 @@ class Sketch : public CallView {
 
   /// The default is one operation for each element of the largest operand or result.
   void flops(double count) { signature_.flops = count; }
-  void heavy_flops(double count);
+  void heavy_flops(double count, Work work = Work::kProduct);
 
   Signature finish() &&;
 

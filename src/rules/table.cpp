@@ -59,7 +59,10 @@ std::optional<Signature> signature_of(const Node& node, std::span<const Type> op
     Sketch sketch(node, operands);
     rule->sketch(sketch);
     Signature signature = std::move(sketch).finish();
-    if (rule->view) signature.flops = 0;
+    if (rule->view) {
+      signature.flops = 0;
+      signature.work = Work::kNone;
+    }
     return signature;
   } catch (const Declined&) {
     return std::nullopt;

@@ -36,6 +36,13 @@ struct Rule {
   /// A piece must know where in the result it lies, and is told in the argument `window`: the elements in one index
   /// of the cut factor, that factor's size, and the piece's first index and length on it.
   bool positional = false;
+  /// Its `output_mask` may ask for the first result and for the others in two calls, at no extra cost.
+  bool separable = false;
+  /// Accelerators may run it on many tensors at once, and with `in_place` also over its argument `self`.
+  bool batchable = false;
+  bool in_place = false;
+  /// It needs a temporary as large as its first operand.
+  bool needs_scratch = false;
 };
 
 class RuleTable {

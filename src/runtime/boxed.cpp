@@ -149,8 +149,7 @@ BoxedCall::BoxedCall(const Node& node) : op_(find_op(node.op)), written_(written
   }
 }
 
-std::vector<at::Tensor> BoxedCall::operator()(std::span<const at::Tensor> inputs,
-                                              std::span<const Number> numbers) const {
+torch::jit::Stack BoxedCall::stack_for(std::span<const at::Tensor> inputs, std::span<const Number> numbers) const {
   torch::jit::Stack stack = constants_;
   for (const auto& [position, value] : holes_) {
     if (const auto* operand = std::get_if<Operand>(&value)) {
@@ -161,6 +160,12 @@ std::vector<at::Tensor> BoxedCall::operator()(std::span<const at::Tensor> inputs
       stack[position] = list_of(op_.schema().arguments()[position], std::get<Operands>(value), inputs);
     }
   }
+  return stack;
+}
+
+std::vector<at::Tensor> BoxedCall::operator()(std::span<const at::Tensor> inputs,
+                                              std::span<const Number> numbers) const {
+  torch::jit::Stack stack = stack_for(inputs, numbers);
   return call_purely(op_, written_, stack);
 }
 

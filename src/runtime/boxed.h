@@ -55,6 +55,9 @@ class BoxedCall {
 
   std::vector<at::Tensor> operator()(std::span<const at::Tensor> inputs, std::span<const Number> numbers) const;
 
+  /// The op's arguments.
+  torch::jit::Stack stack_for(std::span<const at::Tensor> inputs, std::span<const Number> numbers) const;
+
  private:
   c10::OperatorHandle op_;
   std::vector<size_t> written_;

@@ -4,36 +4,38 @@
 
 #include <chrono>
 #include <deque>
-#include <sstream>
 #include <utility>
 
-#include "runtime/host.h"
 #include "runtime/tensors.h"
+#include "runtime/waiting.h"
 
 namespace tutti {
 namespace {
 
-/// How often a wait looks for an interrupt or a stall.
-constexpr auto kWaitSlice = std::chrono::milliseconds(50);
+/// How often a worker that waits for its device looks whether there is a next run to fetch for.
+constexpr double kDrainSeconds = 1e-3;
 
 }  // namespace
 
 struct Executor::State {
-  std::vector<std::shared_ptr<Device>> devices;
-
+  std::shared_ptr<Hardware> hardware;
   std::mutex mutex;
   std::condition_variable work_ready;
   std::condition_variable run_over;
   std::deque<std::unique_ptr<Run>> queue;
   int64_t runs_over = 0;
-  size_t workers_done = 0;
+  int workers_done = 0;
   /// The first run's outputs are being made ready, and its failure is not yet known.
   bool finishing = false;
   bool stopping = false;
-  std::shared_ptr<const Failure> failure;
+  /// The progress at which a wait last ended early.
+  std::optional<std::pair<int64_t, int64_t>> given_up_at;
+  FailureRef failure;
   std::atomic<bool> has_failure = false;
   Stats stats;
   bool has_trained = false;
+  std::optional<StepRecord> last_step;
+  bool last_step_trains = false;
 
   void work(int index) {
     const PlainDispatch plain;
@@ -42,24 +44,39 @@ struct Executor::State {
       work_ready.wait(lock, [&] { return queue.empty() ? stopping : runs_over == next; });
       if (queue.empty()) return;
       Run& run = *queue.front();
-      const auto earlier = failure;
+      const FailureRef earlier = failure;
       lock.unlock();
-      run.execute(index, *devices[index], earlier);
+      run.execute(index, earlier);
+      bool fetched = false;
+      for (double seconds = 0; !run.drain(index, seconds); seconds = fetched ? kWaitSlice.count() : kDrainSeconds) {
+        lock.lock();
+        Run* const coming = queue.size() > 1 && !fetched ? queue[1].get() : nullptr;
+        lock.unlock();
+        if (coming != nullptr) coming->prefetch(index);
+        fetched = fetched || coming != nullptr;
+      }
       lock.lock();
-      if (++workers_done == devices.size()) finish(run, lock);
+      if (++workers_done == hardware->size()) finish(run, lock);
     }
   }
 
   void finish(Run& run, std::unique_lock<std::mutex>& lock) {
     finishing = true;
     lock.unlock();
-    const auto failed = run.finish();
+    const FailureRef failed = run.finish();
+    hardware->graph_finished();
     lock.lock();
     if (!failure) failure = failed;
     has_failure = failure != nullptr;
-    run.count(stats);
-    if (run.trains() || !has_trained) stats.strategy = name_of(run.strategy());
-    has_trained = has_trained || run.trains();
+    if (run.has_program()) {
+      run.count(stats);
+      if (run.trains() || !has_trained) stats.strategy = name_of(run.plan().strategy);
+      has_trained = has_trained || run.trains();
+      if (run.trains() || !last_step_trains) {
+        last_step_trains = run.trains();
+        last_step = std::move(run).record();
+      }
+    }
     queue.pop_front();
     ++runs_over;
     workers_done = 0;
@@ -68,23 +85,17 @@ struct Executor::State {
     run_over.notify_all();
   }
 
-  std::string stall_report(double timeout) const {
-    std::ostringstream out;
-    out << "no device has made progress for " << timeout << " s:";
-    for (int i = 0; i < std::ssize(devices); ++i)
-      out << ' ' << devices[i]->name() << ' ' << queue.front()->activity(i) << ';';
-    out << " raise TUTTI_TIMEOUT if one op can really take that long.";
-    return out.str();
-  }
+  std::pair<int64_t, int64_t> progress() { return {runs_over, queue.empty() ? 0 : queue.front()->progress()}; }
 };
 
-Executor::Executor(std::vector<std::shared_ptr<Device>> devices) : state_(std::make_shared<State>()) {
-  state_->devices = std::move(devices);
+Executor::Executor(std::shared_ptr<Hardware> hardware) : state_(std::make_shared<State>()) {
+  state_->hardware = std::move(hardware);
   reset_stats();
-  for (int index = 0; index < std::ssize(state_->devices); ++index) {
+  for (int index = 0; index < state_->hardware->size(); ++index) {
     workers_.emplace_back([state = state_, index] {
-      c10::setThreadName("tutti " + state->devices[index]->name());
-      state->devices[index]->serve([&] { state->work(index); });
+      Device& device = state->hardware->device(index);
+      c10::setThreadName("tutti " + device.name());
+      device.serve([&] { state->work(index); });
     });
   }
 }
@@ -100,10 +111,8 @@ Executor::~Executor() {
   for (std::thread& worker : workers_) idle ? worker.join() : worker.detach();
 }
 
-const std::vector<std::shared_ptr<Device>>& Executor::devices() const { return state_->devices; }
-
 void Executor::submit(std::shared_ptr<const Program> program, Launch launch) {
-  auto run = std::make_unique<Run>(std::move(program), std::move(launch));
+  auto run = std::make_unique<Run>(std::move(program), std::move(launch), state_->hardware);
   bool was_idle = false;
   {
     const std::scoped_lock lock(state_->mutex);
@@ -115,23 +124,23 @@ void Executor::submit(std::shared_ptr<const Program> program, Launch launch) {
 
 void Executor::wait(c10::function_ref<bool()> over, double timeout) const {
   State& state = *state_;
-  bool done = false;
-  {
-    const std::scoped_lock lock(state.mutex);
-    done = over();
-  }
-  std::pair<int64_t, int64_t> progress{-1, -1};
-  // Counted in slices and not by the clock, so that a process that was suspended is not taken to have stalled.
-  std::chrono::duration<double> stalled{0};
-  while (!done) {
-    host().wait([&] {
-      std::unique_lock lock(state.mutex);
-      done = state.run_over.wait_for(lock, kWaitSlice, over);
-      if (done) return;
-      const std::pair now{state.runs_over, state.queue.empty() ? 0 : state.queue.front()->steps_done()};
-      stalled = now == std::exchange(progress, now) ? stalled + kWaitSlice : kWaitSlice * 0;
-      if (stalled.count() >= timeout && !state.queue.empty()) throw DeviceError(state.stall_report(timeout));
+  if (const std::scoped_lock lock(state.mutex); over()) return;
+  std::pair<int64_t, int64_t> seen{-1, -1};
+  const auto slice = [&] {
+    std::unique_lock lock(state.mutex);
+    if (state.run_over.wait_for(lock, kWaitSlice, over)) return Waited::kDone;
+    const auto before = std::exchange(seen, state.progress());
+    return before != seen || state.queue.empty() ? Waited::kProgress : Waited::kNothing;
+  };
+  try {
+    wait_patiently(timeout, slice, [&] {
+      const std::scoped_lock lock(state.mutex);
+      return state.queue.empty() ? std::string() : state.queue.front()->stall_report();
     });
+  } catch (...) {
+    const std::scoped_lock lock(state.mutex);
+    state.given_up_at = seen;
+    throw;
   }
 }
 
@@ -152,9 +161,14 @@ bool Executor::idle() const {
   return state_->queue.empty();
 }
 
+bool Executor::is_stuck() const {
+  const std::scoped_lock lock(state_->mutex);
+  return !state_->queue.empty() && state_->given_up_at == state_->progress();
+}
+
 bool Executor::has_failure() const { return state_->has_failure; }
 
-std::shared_ptr<const Failure> Executor::take_failure() {
+FailureRef Executor::take_failure() {
   const std::scoped_lock lock(state_->mutex);
   state_->has_failure = false;
   return std::exchange(state_->failure, nullptr);
@@ -163,7 +177,8 @@ std::shared_ptr<const Failure> Executor::take_failure() {
 Stats Executor::stats() const {
   const std::scoped_lock lock(state_->mutex);
   Stats stats = state_->stats;
-  for (size_t i = 0; i < stats.devices.size(); ++i) stats.devices[i].peak_bytes = state_->devices[i]->peak_bytes();
+  for (int i = 0; i < std::ssize(stats.devices); ++i)
+    stats.devices[i].peak_bytes = state_->hardware->device(i).peak_bytes();
   return stats;
 }
 
@@ -176,10 +191,16 @@ void Executor::reset_stats() {
   const std::scoped_lock lock(state_->mutex);
   state_->stats = {};
   state_->has_trained = false;
-  for (const auto& device : state_->devices) {
-    device->reset_peak();
-    state_->stats.devices.push_back({.name = device->name()});
+  for (int i = 0; i < state_->hardware->size(); ++i) {
+    state_->hardware->device(i).reset_peak();
+    const Machine::Device& device = state_->hardware->machine().devices[i];
+    state_->stats.devices.push_back({.name = device.name, .memory_bytes = device.memory});
   }
+}
+
+std::optional<StepRecord> Executor::last_step() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->last_step;
 }
 
 }  // namespace tutti

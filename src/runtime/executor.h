@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -15,16 +16,15 @@ namespace tutti {
 /// which no device has finished a step.
 class Executor {
  public:
-  explicit Executor(std::vector<std::shared_ptr<Device>> devices);
+  explicit Executor(std::shared_ptr<Hardware> hardware);
 
   /// Lets the workers finish what is queued, but does not wait for them to.
   ~Executor();
+
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  const std::vector<std::shared_ptr<Device>>& devices() const;
-
-  /// Returns at once.
+  /// Returns at once. `program` is null if the launch has been refused.
   void submit(std::shared_ptr<const Program> program, Launch launch);
 
   /// Until `resident` is ready and the run that makes it is over.
@@ -35,17 +35,24 @@ class Executor {
 
   bool idle() const;
 
+  /// Whether the last wait gave up, and nothing has happened since.
+  bool is_stuck() const;
+
   /// What went wrong and has not been taken yet. Until it is, updates are dropped.
   bool has_failure() const;
-  std::shared_ptr<const Failure> take_failure();
+  FailureRef take_failure();
 
   /// Of the runs that are over. `change` is for what the pool does outside runs.
   Stats stats() const;
   void change_stats(c10::function_ref<void(Stats&)> change);
   void reset_stats();
 
+  /// The last run that had a backward pass; before the first one, the last run.
+  std::optional<StepRecord> last_step() const;
+
  private:
   struct State;
+
   void wait(c10::function_ref<bool()> over, double timeout) const;
 
   /// Shared with the workers, so that one that is stuck can be left behind.

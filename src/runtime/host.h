@@ -5,10 +5,16 @@
 
 #include <exception>
 
+#include <cstdint>
+#include <string>
+#include <vector>
+
 #include "tutti/error.h"
 #include "tutti/export.h"
 
 namespace tutti {
+
+TUTTI_API void warn_through_c10(const std::string& message);
 
 struct Host {
   /// Runs a short wait, during which the language's other threads must be free to run. It may then throw, to end
@@ -17,6 +23,19 @@ struct Host {
 
   /// May throw the language's own form of `error`, which is about to leave the engine through PyTorch.
   void (*translate)(const Error& error) = [](const Error&) {};
+
+  /// The rest are called on a user's thread, with no lock held.
+
+  /// Tells the user something. It may throw, where warnings are errors.
+  void (*warn)(const std::string& message) = warn_through_c10;
+
+  /// The user's file and line that the calling thread is at, or nothing.
+  std::string (*line)() = [] { return std::string(); };
+
+  /// The names of the parameters whose storages have these addresses, or fewer.
+  std::vector<std::string> (*names)(const std::vector<uintptr_t>& storages) = [](const std::vector<uintptr_t>&) {
+    return std::vector<std::string>();
+  };
 };
 
 /// Changed only before the first tensor is made.

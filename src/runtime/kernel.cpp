@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "devices/link.h"
 #include "rules/table.h"
+#include "runtime/accelerator/lowering.h"
 #include "runtime/boxed.h"
 #include "runtime/tensors.h"
 
@@ -15,11 +17,6 @@ namespace {
 template <typename T>
 const T& arg(const Node& node, const char* name) {
   return std::get<T>(*node.find(name));
-}
-
-Cut cut_of(const Node& node) {
-  const Ints& cut = arg<Ints>(node, "cut");
-  return {static_cast<int>(cut[0]), cut[1], cut[2], cut[3]};
 }
 
 /// The elements of `base` that a slice or a scatter names. See `Window`.
@@ -54,7 +51,7 @@ Kernel fused_kernel(const Fusion& fusion, const Type& type) {
       if (output.defined() && has_strides(output, strides)) continue;
       output = at::empty_strided(type.shape, strides, to_aten(type.dtype));
     }
-    c10::SmallVector<Device::FormulaInput, 32> inputs;
+    c10::SmallVector<FormulaInput, 32> inputs;
     for (const Fusion::Source& source : fusion.sources) {
       if (const auto* operand = std::get_if<Operand>(&source)) {
         inputs.push_back({.tensor = &frame.inputs[operand->index]});
@@ -64,7 +61,7 @@ Kernel fused_kernel(const Fusion& fusion, const Type& type) {
         inputs.push_back({.number = std::get<double>(source)});
       }
     }
-    frame.device.run_formula(fusion.formula, {inputs.data(), inputs.size()}, frame.outputs);
+    run_formula(fusion.formula, {inputs.data(), inputs.size()}, frame.outputs);
   };
 }
 
@@ -77,6 +74,38 @@ bool promote_as_recorded(std::span<at::Tensor> inputs, const at::Tensor& result,
   }
   for (at::Tensor& input : inputs) input = input.to(to_aten(recorded));
   return true;
+}
+
+/// `mm` or `addmm`, by the device's own kernel where it has one.
+Kernel product_kernel(const Graph& program, const Node& node) {
+  const bool biased = node.op == "aten::addmm";
+  std::vector<Slot> scales;
+  for (const Arg& each : node.args) {
+    if (const auto* slot = std::get_if<Slot>(&each.value)) scales.push_back(*slot);
+  }
+  // A rewrite may have given a scale as a constant.
+  if (scales.size() + node.inputs.size() != node.args.size()) return dispatched_kernel(program, node);
+  return [scales, stock = dispatched_kernel(program, node), left = arg<Operand>(node, biased ? "mat1" : "self").index,
+          right = arg<Operand>(node, "mat2").index,
+          bias = biased ? arg<Operand>(node, "self").index : -1](const Frame& frame) {
+    if (std::ranges::all_of(scales, [&](const Slot& slot) { return to_aten(frame.numbers[slot.index]).equal(1); })) {
+      frame.outputs[0] =
+          multiply(frame.inputs[left], frame.inputs[right], bias < 0 ? at::Tensor() : frame.inputs[bias]);
+    }
+    if (!frame.outputs[0].defined()) stock(frame);
+  };
+}
+
+template <typename Function>
+Kernel unary(Function function) {
+  return [function](const Frame& frame) { frame.outputs[0] = function(frame.inputs[0]); };
+}
+
+}  // namespace
+
+void Frame::check_later(const at::Tensor& evidence, std::function<std::string(const at::Tensor&)> judge) const {
+  const Arrival copy = download(*device, evidence, *device->stream());
+  checks.add({node, copy.done, [judge = std::move(judge), on_host = copy.tensor] { return judge(on_host); }});
 }
 
 Kernel dispatched_kernel(const Graph& program, const Node& node) {
@@ -109,34 +138,8 @@ Kernel dispatched_kernel(const Graph& program, const Node& node) {
   };
 }
 
-/// `mm` or `addmm`, by the device's own kernel where it has one.
-Kernel product_kernel(const Graph& program, const Node& node) {
-  const bool biased = node.op == "aten::addmm";
-  std::vector<Slot> scales;
-  for (const Arg& each : node.args) {
-    if (const auto* slot = std::get_if<Slot>(&each.value)) scales.push_back(*slot);
-  }
-  // A rewrite may have given a scale as a constant.
-  if (scales.size() + node.inputs.size() != node.args.size()) return dispatched_kernel(program, node);
-  return [scales, stock = dispatched_kernel(program, node), left = arg<Operand>(node, biased ? "mat1" : "self").index,
-          right = arg<Operand>(node, "mat2").index,
-          bias = biased ? arg<Operand>(node, "self").index : -1](const Frame& frame) {
-    if (std::ranges::all_of(scales, [&](const Slot& slot) { return to_aten(frame.numbers[slot.index]).equal(1); })) {
-      frame.outputs[0] =
-          frame.device.multiply(frame.inputs[left], frame.inputs[right], bias < 0 ? at::Tensor() : frame.inputs[bias]);
-    }
-    if (!frame.outputs[0].defined()) stock(frame);
-  };
-}
-
-template <typename Function>
-Kernel unary(Function function) {
-  return [function](const Frame& frame) { frame.outputs[0] = function(frame.inputs[0]); };
-}
-
-}  // namespace
-
-Kernel kernel_for(const Graph& program, const Node& node) {
+Kernel kernel_for(const Graph& program, const Node& node, const Machine& machine) {
+  if (node.op == ops::kTransfer || node.op == ops::kRelease) return {};
   // These may return their operand's memory, or write to it, which no op of the dispatcher is allowed to.
   if (node.op == ops::kFused) return fused_kernel(arg<Fusion>(node, "body"), program.values[node.outputs.front()]);
   if (node.op == ops::kPermute) {
@@ -153,17 +156,18 @@ Kernel kernel_for(const Graph& program, const Node& node) {
                   end = arg<int64_t>(node, "end")](const at::Tensor& self) { return take(self, cut, begin, end); });
   }
   if (node.op == ops::kJoin) {
-    return [cut = cut_of(node)](const Frame& frame) {
-      frame.outputs[0] = join({frame.inputs.data(), frame.inputs.size()}, cut);
+    return [cut = cut_of(node), may_view = machine.shared_memory](const Frame& frame) {
+      frame.outputs[0] = join({frame.inputs.data(), frame.inputs.size()}, cut, may_view);
     };
   }
-  if (node.op == ops::kTransfer) {
-    return [](const Frame& frame) { frame.outputs[0] = frame.device.receive(frame.inputs[0]); };
+  if (node.op == ops::kPack) {
+    return unary([](const at::Tensor& self) { return self.is_non_overlapping_and_dense() ? self : self.clone(); });
   }
   if (node.op == ops::kSlice) {
     return [&node](const Frame& frame) { frame.outputs[0] = window_of(node, frame.inputs[0], frame.numbers); };
   }
   if (node.op == ops::kScatter) return [&node](const Frame& frame) { scatter(node, frame); };
+  if (machine.devices[node.device].accelerator) return accelerator_kernel(program, node);
   if ((node.op == "aten::mm" && node.inputs.size() == 2) || (node.op == "aten::addmm" && node.inputs.size() == 3)) {
     return product_kernel(program, node);
   }

@@ -1,27 +1,39 @@
 // One node of a program, ready to run.
 #pragma once
 
-#include <ATen/core/TensorBody.h>
-
 #include <functional>
 #include <span>
 
 #include "devices/device.h"
 #include "graph/graph.h"
+#include "plan/machine.h"
+#include "runtime/checks.h"
 
 namespace tutti {
 
 /// What a kernel works on. An output is undefined on entry, or an input that may be overwritten if its strides suit.
 struct Frame {
-  Device& device;
+  /// Null for a view of a value on the host.
+  Device* device;
   std::span<at::Tensor> inputs;
   std::span<at::Tensor> outputs;
   std::span<const Number> numbers;
+  Checks& checks;
+  int node;
+
+  /// Copies a small tensor from the accelerator, without waiting. If `judge` later finds fault with the copy, this node
+  /// counts as having failed. Its kernel must be harmless meanwhile.
+  void check_later(const at::Tensor& evidence, std::function<std::string(const at::Tensor&)> judge) const;
 };
 
-/// Holds no state, so it may be called from any thread. The program that it was made from must outlive it.
+/// May be called from any thread. The program that it was made from must outlive it.
 using Kernel = std::function<void(const Frame&)>;
 
-Kernel kernel_for(const Graph& program, const Node& node);
+/// Empty for a transfer or a release, which the run does itself.
+Kernel kernel_for(const Graph& program, const Node& node, const Machine& machine);
+
+/// The node's op by way of the dispatcher, on whichever device its operands are. It throws unless the results have
+/// their recorded types.
+Kernel dispatched_kernel(const Graph& program, const Node& node);
 
 }  // namespace tutti

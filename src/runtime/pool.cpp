@@ -1,11 +1,12 @@
 #include "runtime/pool.h"
 
 #include <algorithm>
-#include <chrono>
+#include <future>
 #include <iostream>
-#include <utility>
 
+#include "observe/explain.h"
 #include "runtime/tensors.h"
+#include "runtime/waiting.h"
 
 namespace tutti {
 namespace {
@@ -15,56 +16,123 @@ constexpr size_t kCachedNodesPerDevice = size_t{1} << 16;
 constexpr size_t kMostCachedPlans = 512;
 /// However large they are, since one step may take several.
 constexpr size_t kFewestCachedPlans = 16;
+/// A driver may take this long to start, however short the timeout for running is.
+constexpr double kLeastStartSeconds = 60;
 
 uint64_t next_pool_id() {
   static std::atomic<uint64_t> last = 0;
   return ++last;
 }
 
+/// On a thread of its own, which is left behind if a driver hangs.
+std::shared_ptr<Hardware> open_hardware(const Config& config) {
+  struct Status {
+    std::mutex mutex;
+    std::string doing;
+  };
+  const auto status = std::make_shared<Status>();
+  std::packaged_task<std::shared_ptr<Hardware>()> task([config, status] {
+    try {
+      return std::make_shared<Hardware>(config, [&](std::string doing) {
+        const std::scoped_lock lock(status->mutex);
+        status->doing = std::move(doing);
+      });
+    } catch (const c10::Error& error) {
+      throw DeviceError("the pool could not start: " + message_of(error));
+    }
+  });
+  auto future = task.get_future();
+  std::thread(std::move(task)).detach();
+  std::string seen;
+  const auto slice = [&] {
+    if (future.wait_for(kWaitSlice) == std::future_status::ready) return Waited::kDone;
+    const std::scoped_lock lock(status->mutex);
+    return std::exchange(seen, status->doing) != status->doing ? Waited::kProgress : Waited::kNothing;
+  };
+  wait_patiently(std::max(config.timeout_seconds, kLeastStartSeconds), slice,
+                 [&] { return " the pool is " + seen + "."; });
+  return future.get();
+}
+
+auto patience_of(double timeout) {
+  return [timeout](const Fence& fence, const std::string& device) {
+    if (fence.passed()) return;
+    wait_patiently(
+        timeout, [&] { return fence.wait(kWaitSlice.count()) ? Waited::kDone : Waited::kNothing; },
+        [&] { return " what is stuck is a copy from " + device + " to the host."; });
+  };
+}
+
 }  // namespace
 
-Pool::Pool(const std::vector<DeviceSpec>& specs)
+Pool::Pool(const Config& config)
     : id_(next_pool_id()),
-      executor_(open_devices(specs)),
-      programs_(kCachedNodesPerDevice * executor_.devices().size()) {}
+      hardware_(open_hardware(config)),
+      ledger_(std::make_shared<Ledger>(hardware_->size())),
+      executor_(hardware_),
+      programs_(kCachedNodesPerDevice * hardware_->size()) {}
 
-std::shared_ptr<const Program> Pool::program_for(const Key& key, const Config& config,
+std::shared_ptr<const Program> Pool::program_for(const Key& key, const Config& config, std::span<const int64_t> held,
                                                  c10::function_ref<Problem()> describe) {
-  if (const auto* cached = programs_.find(key)) return *cached;
+  const Machine& machine = hardware_->machine();
+  const auto* cached = programs_.find(key);
+  if (cached != nullptr && fits(machine, (*cached)->plan, held)) return *cached;
+  const char* why = cached != nullptr ? "the last one no longer fits" : "no graph so far had these shapes and layouts";
+
   const auto start = std::chrono::steady_clock::now();
   Problem problem = describe();
-  problem.devices = static_cast<int>(executor_.devices().size());
+  problem.machine = machine;
+  problem.held.assign(held.begin(), held.end());
   problem.strategy = config.strategy;
-  const size_t recorded = problem.graph.nodes.size();
   const int64_t searches_before = planner_.searches();
-  auto program = std::make_shared<const Program>(planner_.plan(std::move(problem)));
-  const int64_t searched = planner_.searches() - searches_before;
+  auto program = std::make_shared<const Program>(planner_.plan(problem), machine);
+  const bool searched = planner_.searches() > searches_before;
   executor_.change_stats([&](Stats& stats) {
     ++stats.plans_built;
-    stats.strategies_searched += searched;
+    stats.strategies_searched += searched ? 1 : 0;
     stats.plan_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   });
   if (config.debug >= 1) {
-    std::cerr << "tutti: new plan for " << recorded << " nodes, because "
-              << (searched > 0 ? "no graph so far had this structure" : "no graph so far had these shapes and layouts")
-              << '\n'
-              << to_text(program->plan);
+    std::cerr << "tutti: new plan for " << problem.graph.nodes.size() << " nodes, because "
+              << (searched ? "no graph so far had this structure" : why) << '\n'
+              << explain(program->plan, machine) << to_text(program->plan.program);
   }
-  const size_t capacity = kCachedNodesPerDevice * executor_.devices().size();
+  const size_t capacity = kCachedNodesPerDevice * hardware_->size();
+  programs_.erase(key);
   return programs_.insert(
       key, program,
       std::clamp(program->plan.program.nodes.size(), capacity / kMostCachedPlans, capacity / kFewestCachedPlans));
 }
 
-void Pool::on_first_device(c10::function_ref<void()> work) {
+void Pool::on_host(c10::function_ref<void()> work) {
   const PlainDispatch plain;
-  executor_.devices().front()->visit(work);
+  hardware_->machine().shared_memory ? hardware_->device(0).visit(work) : work();
 }
 
-std::shared_ptr<Resident> Pool::adopt(const at::Tensor& tensor) const {
-  auto resident = std::make_shared<Resident>(type_of(tensor), Layout{}, id_);
-  resident->set(Layout{}, {tensor});
-  return resident;
+std::optional<StepRecord> Pool::last_step() const {
+  std::optional<StepRecord> step = executor_.last_step();
+  if (!step) return step;
+  std::vector<uintptr_t> storages;
+  storages.reserve(step->parameters.size());
+  for (const StepRecord::Parameter& parameter : step->parameters)
+    storages.push_back(reinterpret_cast<uintptr_t>(parameter.storage));
+  const std::vector<std::string> names = host().names(storages);
+  for (size_t i = 0; i < std::min(names.size(), storages.size()); ++i) step->parameters[i].name = names[i];
+  return step;
 }
+
+void Pool::evacuate(double timeout) {
+  if (hardware_->machine().shared_memory) return;
+  const PlainDispatch plain;
+  for (const auto& resident : ledger_->residents()) {
+    try {
+      if (resident->ready() && !resident->failure()) resident->move_to_host(patience_of(timeout));
+    } catch (const DeviceError& error) {
+      resident->fail(std::make_shared<const Failure>(Failure{message_of(error), Failure::Kind::kDevice}));
+    }
+  }
+}
+
+at::Tensor read_whole(Resident& resident, double timeout) { return resident.whole(patience_of(timeout)); }
 
 }  // namespace tutti

@@ -1,41 +1,51 @@
 // The devices, their executor, and the plans that have been made for them.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <memory>
 
 #include "graph/key.h"
 #include "plan/planner.h"
 #include "runtime/executor.h"
+#include "runtime/ledger.h"
 
 namespace tutti {
 
 class Pool {
  public:
-  explicit Pool(const std::vector<DeviceSpec>& specs);
+  /// Opens, checks and measures the devices. It waits as a user's thread does, so the caller must hold no lock.
+  explicit Pool(const Config& config);
 
   /// Differs from that of every earlier pool.
   uint64_t id() const { return id_; }
-
+  Hardware& hardware() const { return *hardware_; }
   Executor& executor() { return executor_; }
+  Ledger& ledger() const { return *ledger_; }
 
-  /// The cached program for `key`, or else a new one for the problem that `describe` returns. The key must tell apart
-  /// all problems that differ. One thread at a time.
-  std::shared_ptr<const Program> program_for(const Key& key, const Config& config,
+  /// The cached program for `key`, if that fits beside the bytes `held` on each device, or else a new one for the
+  /// problem that `describe` returns. The key must tell apart all problems that differ. One thread at a time.
+  std::shared_ptr<const Program> program_for(const Key& key, const Config& config, std::span<const int64_t> held,
                                              c10::function_ref<Problem()> describe);
 
-  /// Runs `work` on the calling thread with plain dispatch. The tensors that it makes are the first device's.
-  void on_first_device(c10::function_ref<void()> work);
+  /// Runs `work` on the calling thread with plain dispatch. Where memory is shared, the tensors that it makes count as
+  /// the first device's.
+  void on_host(c10::function_ref<void()> work);
 
-  /// Makes a dense tensor from `on_first_device`, which nothing else may hold, a value of the pool.
-  std::shared_ptr<Resident> adopt(const at::Tensor& tensor) const;
+  /// The executor's, with the parameters' names if the user's language knows them. The caller must hold no lock.
+  std::optional<StepRecord> last_step() const;
+
+  /// Moves every value out of the devices' own memory, for a pool that is idle and about to go.
+  void evacuate(double timeout);
 
  private:
   const uint64_t id_;
+  std::shared_ptr<Hardware> hardware_;
+  std::shared_ptr<Ledger> ledger_;
   Executor executor_;
   Planner planner_;
   LruCache<std::shared_ptr<const Program>> programs_;
 };
+
+/// The whole of a value on the host, as `Resident::whole` gives it, for a user's thread.
+at::Tensor read_whole(Resident& resident, double timeout);
 
 }  // namespace tutti

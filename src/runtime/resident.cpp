@@ -1,5 +1,6 @@
 #include "runtime/resident.h"
 
+#include <array>
 #include <utility>
 
 #include "runtime/boxed.h"
@@ -7,81 +8,146 @@
 #include "tutti/error.h"
 
 namespace tutti {
+namespace {
 
-void Failure::raise(const std::string& preface) const {
-  if (out_of_memory) throw OutOfMemoryError(preface + cause);
-  throw Error(preface + cause);
+using Kind = Layout::Kind;
+
+bool shares_memory(const Parts& parts) { return !parts.hardware || parts.hardware->machine().shared_memory; }
+
+/// Brings the tensors that make up the value to the host.
+void download_all(Parts& parts, Patience patience) {
+  if (parts.layout.kind == Kind::kWhole) parts.tensors.resize(1);
+  std::vector<Fence> fences(parts.tensors.size());
+  for (const bool waiting : {false, true}) {
+    for (size_t i = 0; i < fences.size() && !shares_memory(parts); ++i) {
+      const int index = parts.layout.shares[i].device;
+      const Device& device = parts.hardware->device(index);
+      if (!device.stream()) continue;
+      try {
+        if (waiting) {
+          patience(fences[i], device.name());
+        } else {
+          Arrival arrival = download(device, parts.tensors[i], parts.hardware->reading_stream(index));
+          parts.tensors[i] = std::move(arrival.tensor);
+          fences[i] = std::move(arrival.done);
+        }
+      } catch (const c10::Error& error) {
+        throw DeviceError("reading a tensor from " + device.name() + " failed: " + message_of(error));
+      }
+    }
+  }
 }
 
-const Layout& Resident::layout_for(uint64_t pool) const {
-  static const Layout* const on_first_device = new Layout;
-  return pool == pool_ ? planned_ : *on_first_device;
+at::Tensor assemble(Parts parts, const Type& type, Patience patience) {
+  download_all(parts, patience);
+  if (parts.layout.kind == Kind::kPieces) return in_order(join(parts.tensors, parts.layout.cut, true), type.order);
+  at::Tensor total = parts.tensors.front();
+  if (parts.tensors.size() > 1) {
+    const BoxedCall reduce({reducer_of(parts.layout.reduce), {{"self", Operand{0}}, {"other", Operand{1}}}});
+    for (size_t i = 1; i < parts.tensors.size(); ++i) total = reduce(std::array{total, parts.tensors[i]}, {}).front();
+  }
+  return in_order(total, type.order);
 }
 
-void Resident::set(Layout layout, std::vector<at::Tensor> parts) {
+Parts spread(const at::Tensor& whole, const Layout& layout, const std::shared_ptr<Hardware>& hardware) {
+  Parts parts{layout, {}, layout.on_host() ? nullptr : hardware};
+  for (const Share& share : layout.shares) {
+    at::Tensor part = layout.kind == Kind::kPieces ? take(whole, layout.cut, share.begin, share.end) : whole;
+    if (layout.kind != Kind::kPieces && !parts.tensors.empty()) {
+      const bool adds = layout.kind == Kind::kPartial && layout.reduce == Reduce::kSum;
+      if (adds || shares_memory(parts)) part = adds ? whole.new_zeros(whole.sizes()) : whole.clone();
+    }
+    if (!shares_memory(parts)) {
+      Device& device = hardware->device(share.device);
+      device.visit([&] { part = put(device, part); });
+      device.mark().wait();
+    }
+    parts.tensors.push_back(std::move(part));
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::shared_ptr<Resident> Resident::on_host(const at::Tensor& tensor) {
+  auto resident = std::make_shared<Resident>(type_of(tensor), Layout::whole(kHost), 0);
+  resident->set({.tensors = {tensor}});
+  return resident;
+}
+
+const Layout& Resident::planned(uint64_t pool) const {
+  static const Layout* const host = new Layout(Layout::whole(kHost));
+  return pool == pool_ ? planned_ : *host;
+}
+
+void Resident::replan(Layout layout, uint64_t pool) {
+  planned_ = std::move(layout);
+  pool_ = pool;
+}
+
+void Resident::set(Parts parts) {
   const std::scoped_lock lock(mutex_);
-  layout_ = std::move(layout);
-  parts_ = std::move(parts);
+  std::swap(parts_, parts);
   ready_.store(true, std::memory_order_release);
 }
 
-void Resident::fail(std::shared_ptr<const Failure> failure) {
+void Resident::fail(FailureRef failure) {
   const std::scoped_lock lock(mutex_);
   failure_ = std::move(failure);
+  parts_ = {};
   ready_.store(true, std::memory_order_release);
 }
 
-std::shared_ptr<const Failure> Resident::failure() const {
+FailureRef Resident::failure() const {
   const std::scoped_lock lock(mutex_);
   return failure_;
 }
 
-at::Tensor Resident::assemble() const {
-  if (layout_.kind == Layout::Kind::kPieces) return in_order(join(parts_, layout_.cut), type_.order);
-  at::Tensor total = parts_.front();
-  if (parts_.size() > 1) {
-    const BoxedCall reduce({reducer_of(layout_.reduce), {{"self", Operand{0}}, {"other", Operand{1}}}});
-    for (size_t i = 1; i < parts_.size(); ++i) total = reduce(std::array{total, parts_[i]}, {}).front();
-  }
-  return in_order(total, type_.order);
-}
-
-void Resident::spread(const at::Tensor& whole, const Layout& layout) {
-  std::vector<at::Tensor> parts;
-  for (const Share& share : layout.shares) {
-    if (layout.kind == Layout::Kind::kPieces) {
-      parts.push_back(take(whole, layout.cut, share.begin, share.end));
-    } else if (parts.empty()) {
-      parts.push_back(whole);
-    } else {
-      parts.push_back(layout.reduce == Reduce::kSum ? whole.new_zeros(whole.sizes()) : whole.clone());
-    }
-  }
-  layout_ = layout;
-  parts_ = std::move(parts);
-}
-
-std::vector<at::Tensor> Resident::parts(const Layout& layout, bool side_by_side) {
+Parts Resident::snapshot() const {
   const std::scoped_lock lock(mutex_);
-  if (layout != layout_ || (side_by_side && layout.cut.outer == 1 && !join_in_place(parts_, layout.cut).defined())) {
-    spread(assemble(), layout);
-  }
+  if (failure_) failure_->raise("this tensor was never computed, because ");
   return parts_;
 }
 
-void Resident::release() {
+bool Resident::is_at(const Layout& layout, const Hardware& hardware) const {
   const std::scoped_lock lock(mutex_);
-  parts_.clear();
+  return parts_.layout == layout && (layout.on_host() || parts_.hardware.get() == &hardware);
 }
 
-at::Tensor Resident::whole() {
+void Resident::move_to_host(Patience patience) {
+  Parts parts = snapshot();
+  if (shares_memory(parts) || parts.tensors.empty()) return;
+  const bool is_pinned = parts.layout.kind == Kind::kWhole || parts.tensors.size() == 1;
+  const at::Tensor whole = assemble(std::move(parts), type_, patience);
+  set({.tensors = {is_pinned ? whole.clone() : whole}});
+}
+
+std::vector<at::Tensor> Resident::parts(const Layout& layout, const std::shared_ptr<Hardware>& hardware,
+                                        bool side_by_side) {
+  {
+    const std::scoped_lock lock(mutex_);
+    const bool apart = side_by_side && shares_memory(parts_) && layout.cut.outer == 1 && parts_.layout == layout &&
+                       !join_in_place(parts_.tensors, layout.cut).defined();
+    if (parts_.layout == layout && (layout.on_host() || parts_.hardware == hardware) && !apart) return parts_.tensors;
+  }
+  move_to_host(endless_patience);
+  const Parts moved = spread(assemble(snapshot(), type_, endless_patience), layout, hardware);
+  set(moved);
+  return moved.tensors;
+}
+
+Parts Resident::release() {
   const std::scoped_lock lock(mutex_);
-  if (failure_) failure_->raise("this tensor was never computed, because ");
-  at::Tensor result = assemble();
+  return std::exchange(parts_, {});
+}
+
+at::Tensor Resident::whole(Patience patience) {
+  const Parts parts = snapshot();
+  at::Tensor result = assemble(parts, type_, patience);
   // Someone who reads a tensor element by element pays for joining it only once.
-  if (layout_.kind == Layout::Kind::kPieces && layout_.cut.outer == 1 &&
-      layout_.cut.dim == (type_.order.empty() ? 0 : type_.order.front())) {
-    spread(result, Layout(layout_));
+  if (shares_memory(parts) && parts.layout.kind == Kind::kPieces && is_contiguous(type_, parts.layout.cut)) {
+    const std::scoped_lock lock(mutex_);
+    if (parts_.tensors.front().is_same(parts.tensors.front())) parts_ = spread(result, parts.layout, parts.hardware);
   }
   return result;
 }

@@ -1,72 +1,85 @@
 // A value that lives on the pool between runs, or that a queued run will put there.
 #pragma once
 
-#include <ATen/core/TensorBody.h>
+#include <ATen/core/Tensor.h>
 
 #include <atomic>
 #include <memory>
 #include <mutex>
-#include <string>
 #include <vector>
 
+#include "devices/hardware.h"
 #include "graph/layout.h"
+#include "runtime/failure.h"
 
 namespace tutti {
 
-/// Why a run could not compute something.
-struct Failure {
-  std::string cause;
-  bool out_of_memory = false;
-  /// It only passes on what went wrong in an earlier run.
-  bool is_old = false;
-
-  [[noreturn]] void raise(const std::string& preface = "") const;
+/// A value's tensors, each complete, and dense if its device has memory of its own.
+struct Parts {
+  Layout layout = Layout::whole(kHost);
+  std::vector<at::Tensor> tensors{};
+  /// Whose devices the layout names. Null on the host.
+  std::shared_ptr<Hardware> hardware{};
 };
 
-/// Any thread may call anything. All but `ready` and the setters need it to be ready.
+/// Waits for a copy from the named device to the host.
+using Patience = c10::function_ref<void(const Fence&, const std::string& device)>;
+
+/// For workers, whom the watchdog watches.
+inline void endless_patience(const Fence& fence, const std::string& /*device*/) { fence.wait(); }
+
+/// Any thread may call anything but `planned` and `replan`, which are for the one that launches. What reads its
+/// contents needs it to be ready.
 class Resident {
  public:
   /// `pool` identifies the pool whose devices `planned` names.
   Resident(Type type, Layout planned, uint64_t pool)
       : type_(std::move(type)), planned_(std::move(planned)), pool_(pool) {}
 
+  /// Of a dense tensor in the host's memory, which nothing else may hold.
+  static std::shared_ptr<Resident> on_host(const at::Tensor& tensor);
+
   const Type& type() const { return type_; }
 
   /// Where plans for `pool` should expect it. A failure or a new pool may have left it elsewhere, which `parts` mends.
-  const Layout& layout_for(uint64_t pool) const;
+  const Layout& planned(uint64_t pool) const;
+  void replan(Layout layout, uint64_t pool);
 
   bool ready() const { return ready_.load(std::memory_order_acquire); }
 
   /// Each of these makes it ready.
-  void set(Layout layout, std::vector<at::Tensor> parts);
-  void fail(std::shared_ptr<const Failure> failure);
+  void set(Parts parts);
+  void fail(FailureRef failure);
 
   /// Null unless it was never computed.
-  std::shared_ptr<const Failure> failure() const;
+  FailureRef failure() const;
 
-  /// Its tensors in `layout`, which is whole or planned, moved there if need be. With `side_by_side`, pieces are also
-  /// made to lie in one buffer, so that joining them costs nothing.
-  std::vector<at::Tensor> parts(const Layout& layout, bool side_by_side);
+  bool is_at(const Layout& layout, const Hardware& hardware) const;
 
-  /// Lets go of its tensors, when it has been read for the last time.
-  void release();
+  /// Frees its devices' memory, if they have any of their own.
+  void move_to_host(Patience patience);
 
-  /// The whole value, dense and in its type's order. It may share the resident's memory. Throws if it has failed.
-  at::Tensor whole();
+  /// Its tensors in `layout`, moved there by way of the host if need be. With `side_by_side`, pieces in shared memory
+  /// are also made to lie in one buffer, so that joining them costs nothing.
+  std::vector<at::Tensor> parts(const Layout& layout, const std::shared_ptr<Hardware>& hardware, bool side_by_side);
+
+  /// Gives up its tensors, when it has been read for the last time.
+  Parts release();
+
+  /// The whole value on the host, dense and in its type's order. It may share the resident's memory. Throws if it has
+  /// failed.
+  at::Tensor whole(Patience patience);
 
  private:
-  at::Tensor assemble() const;
-  void spread(const at::Tensor& whole, const Layout& layout);
+  Parts snapshot() const;
 
   const Type type_;
-  const Layout planned_;
-  const uint64_t pool_;
+  Layout planned_;
+  uint64_t pool_;
   std::atomic<bool> ready_ = false;
-
   mutable std::mutex mutex_;
-  Layout layout_;
-  std::vector<at::Tensor> parts_;
-  std::shared_ptr<const Failure> failure_;
+  Parts parts_;
+  FailureRef failure_;
 };
 
 }  // namespace tutti

@@ -1,101 +1,107 @@
 #include "runtime/run.h"
 
-#include <ATen/ops/full.h>
+#include <c10/util/SmallVector.h>
 
 #include <algorithm>
-#include <chrono>
+#include <cstring>
 #include <thread>
-#include <utility>
-
-#include "runtime/tensors.h"
-#include "tutti/error.h"
 
 namespace tutti {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 /// Most waits within a run are shorter than going to sleep and being woken.
 constexpr auto kSpin = std::chrono::microseconds(200);
+/// An accelerator's stream gets a fence at least this often, so that a stall or a late error can be placed.
+constexpr int kStepsBetweenFences = 16;
 
-double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
-
-std::shared_ptr<const Failure> failure_of(const std::string& doing, const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  const std::string what = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
-  return std::make_shared<Failure>(
-      Failure{doing + " failed: " + what, dynamic_cast<const OutOfMemoryError*>(&error) != nullptr});
-}
-
-std::shared_ptr<const Failure> passed_on(std::shared_ptr<const Failure> failure) {
-  if (failure->is_old) return failure;
-  return std::make_shared<Failure>(Failure{
-      .cause = "an earlier error left a tensor without a value, and it is still in use. Assign it a new one, or load a "
-               "checkpoint. That error was: " +
-               failure->cause,
-      .is_old = true});
+Failure passed_on(const Failure& failure) {
+  if (failure.is_old) return failure;
+  return {.cause =
+              "an earlier error left a tensor without a value, and it is still in use. Assign it a new one, or load a "
+              "checkpoint. That error was: " +
+              failure.cause,
+          .is_old = true};
 }
 
 }  // namespace
 
-Program::Program(Plan planned)
-    : plan(std::move(planned)),
-      uses(plan.program.values.size()),
-      input_of(owners_of(plan.program, plan.program.inputs, plan.input_layouts)) {
-  for (const Node& node : plan.program.nodes) {
-    kernels.push_back(kernel_for(plan.program, node));
-    for (const ValueId input : node.inputs) ++uses[input];
-  }
-  for (const ValueId output : plan.program.outputs) ++uses[output];
-}
-
-Run::Run(std::shared_ptr<const Program> program, Launch launch)
+Run::Run(std::shared_ptr<const Program> program, Launch launch, std::shared_ptr<Hardware> hardware)
     : program_(std::move(program)),
       launch_(std::move(launch)),
-      slots_(program_->uses.size()),
-      uses_left_(program_->uses.size()),
+      hardware_(std::move(hardware)),
+      shared_memory_(hardware_->machine().shared_memory),
+      slots_(program_ ? program_->uses.size() : 0),
+      uses_left_(slots_.size()),
       clobbered_(launch_.inputs.size()),
-      lanes_(program_->plan.streams.size()) {}
-
-void Run::fail(std::shared_ptr<const Failure> failure) {
-  const std::scoped_lock lock(mutex_);
-  if (!failure_) failure_ = std::move(failure);
-  failed_ = true;
+      lanes_(hardware_->size()),
+      marks_(program_ && !shared_memory_ ? program_->kernels.size() : 0) {
+  for (Lane& lane : lanes_) lane.bytes_from.resize(lanes_.size());
+  if (program_) record_.spans.resize(program_->kernels.size());
+  if (launch_.refusal) fail(*launch_.refusal);
 }
 
-void Run::bind(const std::shared_ptr<const Failure>& earlier) {
-  if (earlier) fail(earlier);
+void Run::bind_input(size_t index, std::span<const ValueId> parts, bool is_fallback) {
+  Resident& resident = *launch_.inputs[index].resident;
+  inputs_bound_.fetch_add(1, std::memory_order_relaxed);
+  if (const auto failure = resident.failure()) return fail(passed_on(*failure));
+  try {
+    std::vector<at::Tensor> tensors = resident.parts(plan().input_layouts[index], hardware_, plan().joined[index]);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (program_->uses[parts[i]] > 0) slots_[parts[i]] = std::move(tensors[i]);
+    }
+    if (launch_.inputs[index].donated && !is_fallback) resident.release();
+  } catch (const std::exception& error) {
+    fail(Failure::of("moving a tensor of " + to_text(resident.type()) + " to its place", error));
+  }
+}
+
+void Run::bind_host_inputs() {
   for (size_t value = 0; value < slots_.size(); ++value) {
     uses_left_[value].store(program_->uses[value], std::memory_order_relaxed);
   }
+  std::span parts(plan().program.inputs);
+  for (size_t i = 0; i < launch_.inputs.size(); ++i) {
+    if (plan().input_layouts[i].on_host()) bind_input(i, parts.first(1), true);
+    parts = parts.subspan(plan().input_layouts[i].shares.size());
+  }
+  for (const int node : plan().host_stream) run_node(node);
+}
+
+void Run::bind(const FailureRef& earlier) {
+  if (earlier) fail(*earlier);
+  bound_at_ = Clock::now();
+  moving_inputs_ = true;
+  std::call_once(host_bound_, [&] { bind_host_inputs(); });
   std::vector<bool> is_fallback(launch_.inputs.size());
   for (const Launch::Output& output : launch_.outputs) {
     if (output.replaces >= 0) is_fallback[output.replaces] = true;
   }
-  const Plan& plan = program_->plan;
-  auto first_part = plan.program.inputs.begin();
-  for (size_t i = 0; i < launch_.inputs.size(); ++i) {
+  // All that must move leave their devices before any arrives, so that moving takes no extra room.
+  for (size_t i = 0; i < launch_.inputs.size() && !shared_memory_; ++i) {
     Resident& resident = *launch_.inputs[i].resident;
-    if (auto failure = resident.failure()) {
-      fail(passed_on(std::move(failure)));
-    } else {
-      try {
-        auto part = first_part;
-        for (at::Tensor& tensor : resident.parts(plan.input_layouts[i], plan.joined[i]))
-          slots_[*part++] = std::move(tensor);
-        if (launch_.inputs[i].donated && !is_fallback[i]) resident.release();
-      } catch (const std::exception& error) {
-        fail(failure_of("moving a tensor", error));
-      }
+    try {
+      if (!resident.failure() && !resident.is_at(plan().input_layouts[i], *hardware_))
+        resident.move_to_host(endless_patience);
+    } catch (const std::exception& error) {
+      fail(Failure::of("moving a tensor to the host", error));
     }
-    first_part += std::ssize(plan.input_layouts[i].shares);
   }
+  std::span parts(plan().program.inputs);
+  for (size_t i = 0; i < launch_.inputs.size(); ++i) {
+    const Layout& layout = plan().input_layouts[i];
+    if (!layout.on_host())
+      bind_input(i, parts.first(layout.shares.size()), is_fallback[i]);
+    else if (launch_.inputs[i].donated && !is_fallback[i])
+      launch_.inputs[i].resident->release();
+    parts = parts.subspan(layout.shares.size());
+  }
+  moving_inputs_ = false;
 }
 
 void Run::wait(const Step::Wait& until, Lane& lane) {
   const auto reached = [&] { return lanes_[until.device].done >= until.count; };
   if (reached()) return;
-  lane.waiting = true;
+  lane.waits_for = until.device;
   const auto start = Clock::now();
   while (!reached() && Clock::now() - start < kSpin) std::this_thread::yield();
   if (!reached()) {
@@ -104,124 +110,146 @@ void Run::wait(const Step::Wait& until, Lane& lane) {
     progressed_.wait(lock, reached);
     --sleepers_;
   }
-  lane.busy_seconds -= seconds_since(start);
-  lane.waiting = false;
+  lane.waits_for = -1;
 }
 
-void Run::run_step(int index, Lane& lane, Device& device) {
-  const Node& node = program_->plan.program.nodes[index];
-  const Step& step = program_->plan.steps[index];
+void Run::transfer(int index, const at::Tensor& source, at::Tensor& result) {
+  const Step& step = plan().steps[index];
+  const int device = plan().program.nodes[index].device;
+  if (shared_memory_) {
+    result = source;
+  } else {
+    const Link& link = hardware_->link(step.sender, device);
+    const Fence ready = step.fences.empty() ? Fence() : marks_[step.fences.front()].done;
+    Arrival arrival = link.carry(source, ready, program_->sampled[index] && link.is_direct());
+    marks_[index] = {arrival.room, arrival.done};
+    result = std::move(arrival.tensor);
+    if (arrival.sent.defined()) {
+      checks_.add({index, arrival.done, [sent = arrival.sent, received = arrival.received] {
+                     const bool same =
+                         std::memcmp(sent.const_data_ptr(), received.const_data_ptr(), sent.nbytes()) == 0;
+                     return std::string(same ? "" : "it delivered wrong data");
+                   }});
+    }
+  }
+  if (step.sender != kHost) lanes_[device].bytes_from[step.sender] += source.numel() * source.element_size();
+}
+
+void Run::run_node(int index) {
+  const Node& node = plan().program.nodes[index];
+  const Step& step = plan().steps[index];
   c10::SmallVector<at::Tensor, 16> inputs;
   for (const ValueId input : node.inputs) {
     inputs.push_back(slots_[input]);
     if (--uses_left_[input] == 0) slots_[input].reset();
   }
-  if (!std::ranges::all_of(inputs, &at::Tensor::defined)) return;
+  if (node.outputs.empty() || !std::ranges::all_of(inputs, &at::Tensor::defined)) return;
 
   c10::SmallVector<at::Tensor, 8> outputs(node.outputs.size());
-  for (size_t i = 0; i < step.reuses.size() && !failed_; ++i) {
-    if (step.reuses[i].operand < 0) continue;
+  const auto overwrites_input = [&](const Step::Reuse& reuse) {
+    return reuse.operand >= 0 && program_->input_of[reuse.root] >= 0;
+  };
+  if (!shared_memory_ && std::ranges::any_of(step.reuses, overwrites_input)) settle_checks();
+  const bool failed = failed_;
+  for (size_t i = 0; i < step.reuses.size(); ++i) {
+    if (step.reuses[i].operand < 0 || (failed && overwrites_input(step.reuses[i]))) continue;
     outputs[i] = inputs[step.reuses[i].operand];
-    if (const int input = program_->input_of[step.reuses[i].root]; input >= 0) clobbered_[input] = true;
+    if (overwrites_input(step.reuses[i])) clobbered_[program_->input_of[step.reuses[i].root]] = true;
   }
+  Device* const device = node.device == kHost ? nullptr : &hardware_->device(node.device);
   try {
-    program_->kernels[index](
-        {device, {inputs.data(), inputs.size()}, {outputs.data(), outputs.size()}, launch_.numbers});
+    if (const Kernel& kernel = program_->kernels[index]) {
+      kernel(
+          {device, {inputs.data(), inputs.size()}, {outputs.data(), outputs.size()}, launch_.numbers, checks_, index});
+    } else {
+      transfer(index, inputs.front(), outputs.front());
+    }
   } catch (const std::exception& error) {
-    return fail(failure_of(node.op + " on " + device.name(), error));
+    return fail_at(index, error);
   }
-
-  lane.flops += step.flops;
-  if (step.unsplit) lane.unsplit.push_back(index);
-  if (step.sender >= 0) lane.bytes_from[step.sender] += inputs.front().numel() * inputs.front().element_size();
+  if (device != nullptr) lanes_[node.device].flops += node.flops;
+  if (node.work == Work::kUnruled) lanes_[node.device].unsplit.push_back(index);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const ValueId output = node.outputs[i];
     if (output != kNoValue && program_->uses[output] > 0) slots_[output] = std::move(outputs[i]);
   }
 }
 
-void Run::execute(int index, Device& device, const std::shared_ptr<const Failure>& earlier) {
+void Run::take_step(int device) {
+  Lane& lane = lanes_[device];
+  const int position = lane.done.load(std::memory_order_relaxed);
+  const int index = plan().streams[device][position];
+  const Step& step = plan().steps[index];
+  for (const Step::Wait& until : step.waits) wait(until, lane);
+  const auto begin = Clock::now();
+  if (shared_memory_) {
+    run_node(index);
+  } else {
+    // Whatever fails, the step counts as done, so that no other worker waits for it for ever.
+    try {
+      const Device& own = hardware_->device(device);
+      const bool on_own_stream = program_->kernels[index] || plan().program.nodes[index].outputs.empty();
+      for (size_t i = 0; i < step.fences.size() && on_own_stream; ++i) own.await(marks_[step.fences[i]].done);
+      run_node(index);
+      if (on_own_stream && (step.fenced || position % kStepsBetweenFences == 0)) marks_[index].done = own.mark();
+    } catch (const std::exception& error) {
+      lose_device(device, error);
+    }
+  }
+  const auto end = Clock::now();
+  record_.spans[index] = {std::chrono::duration<double>(begin - start_).count(),
+                          std::chrono::duration<double>(end - start_).count()};
+  lane.busy_seconds += std::chrono::duration<double>(end - begin).count();
+  ++lane.done;
+  if (sleepers_ > 0 && step.awaited) {
+    const std::scoped_lock lock(mutex_);
+    progressed_.notify_all();
+  }
+}
+
+void Run::prefetch(int device) {
+  if (!program_ || shared_memory_) return;
+  for (size_t i = 0; i < launch_.inputs.size(); ++i) {
+    const Resident& resident = *launch_.inputs[i].resident;
+    const Layout& layout = plan().input_layouts[i];
+    if (layout.on_host() && !(resident.ready() && resident.is_at(layout, *hardware_))) return;
+  }
+  std::call_once(host_bound_, [&] { bind_host_inputs(); });
+  const std::vector<int>& stream = plan().streams[device];
+  for (int next = lanes_[device].done; next < std::ssize(stream) && !plan().recipe.frugal; ++next) {
+    if (plan().program.nodes[stream[next]].op != ops::kTransfer || plan().steps[stream[next]].sender != kHost) break;
+    take_step(device);
+  }
+}
+
+void Run::execute(int device, const FailureRef& earlier) {
+  if (!program_) return;
   std::call_once(bound_, [&] { bind(earlier); });
-  Lane& lane = lanes_[index];
-  lane.bytes_from.resize(lanes_.size());
-  const auto start = Clock::now();
-  for (const int node : program_->plan.streams[index]) {
-    for (const Step::Wait& until : program_->plan.steps[node].waits) wait(until, lane);
-    run_step(node, lane, device);
-    ++lane.done;
-    if (sleepers_ > 0 && program_->plan.steps[node].awaited) {
-      const std::scoped_lock lock(mutex_);
-      progressed_.notify_all();
-    }
-  }
-  lane.busy_seconds += seconds_since(start);
-}
-
-bool Run::fall_back(const Launch::Output& output) {
+  Lane& lane = lanes_[device];
+  const std::vector<int>& stream = plan().streams[device];
+  while (lane.done < std::ssize(stream)) take_step(device);
+  if (shared_memory_) return;
   try {
-    const Type& type = output.resident->type();
-    at::Tensor before;
-    if (output.replaces >= 0 && !clobbered_[output.replaces]) {
-      before = launch_.inputs[output.replaces].resident->whole().clone();
-    } else if (output.follows >= 0) {
-      before = launch_.outputs[output.follows].resident->whole().clone();
-    } else if (output.filled_with) {
-      before = at::full(type.shape, to_aten(*output.filled_with), to_aten(type.dtype));
-    } else {
-      return false;
-    }
-    output.resident->set(Layout{}, {std::move(before)});
+    const Device& own = hardware_->device(device);
+    for (const int index : plan().unawaited[device]) own.await(marks_[index].done);
+    lane.end = own.mark();
+    lane.has_end = true;
+  } catch (const std::exception& error) {
+    lose_device(device, error);
+  }
+}
+
+bool Run::drain(int device, double seconds) {
+  Lane& lane = lanes_[device];
+  const auto start = Clock::now();
+  try {
+    const bool over = lane.end.wait(seconds);
+    if (lane.end) lane.busy_seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    return over;
+  } catch (const std::exception& error) {
+    lose_device(device, error);
     return true;
-  } catch (const std::exception&) {
-    // The old value had failed too, or there is no room for it. The failure that is reported covers this one.
-    return false;
   }
-}
-
-std::shared_ptr<const Failure> Run::finish() {
-  const Plan& plan = program_->plan;
-  auto part = plan.program.outputs.begin();
-  for (size_t i = 0; i < launch_.outputs.size(); ++i) {
-    const Launch::Output& output = launch_.outputs[i];
-    std::vector<at::Tensor> parts(plan.output_layouts[i].shares.size());
-    for (at::Tensor& tensor : parts) tensor = std::move(slots_[*part++]);
-    const bool computed = std::ranges::all_of(parts, &at::Tensor::defined);
-    if (failure_ && (!computed || output.is_update) && fall_back(output)) continue;
-    if (computed) {
-      output.resident->set(plan.output_layouts[i], std::move(parts));
-    } else {
-      output.resident->fail(failure_);
-    }
-  }
-  slots_.clear();
-  launch_.inputs.clear();
-  launch_.outputs.clear();
-  return failure_;
-}
-
-void Run::count(Stats& stats) const {
-  ++stats.graphs_run;
-  for (size_t device = 0; device < lanes_.size(); ++device) {
-    const Lane& lane = lanes_[device];
-    stats.devices[device].flops += lane.flops;
-    stats.devices[device].busy_seconds += lane.busy_seconds;
-    for (size_t from = 0; from < lanes_.size(); ++from) stats.devices[from].bytes_sent += lane.bytes_from[from];
-    for (const int node : lane.unsplit) ++stats.unsplit_ops[program_->plan.program.nodes[node].op];
-  }
-}
-
-int64_t Run::steps_done() const {
-  int64_t total = 0;
-  for (const Lane& lane : lanes_) total += lane.done;
-  return total;
-}
-
-std::string Run::activity(int device) const {
-  const std::vector<int>& stream = program_->plan.streams[device];
-  const int done = lanes_[device].done;
-  if (done == std::ssize(stream)) return "has finished";
-  return (lanes_[device].waiting ? "waits for another device before " : "is running ") +
-         program_->plan.program.nodes[stream[done]].op;
 }
 
 }  // namespace tutti

@@ -2,111 +2,122 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "plan/plan.h"
-#include "runtime/kernel.h"
-#include "runtime/resident.h"
+#include "observe/step_record.h"
+#include "runtime/program.h"
 #include "tutti/stats.h"
 
 namespace tutti {
 
-/// A plan with its kernels looked up. Immutable, and shared by all its runs.
-struct Program {
-  explicit Program(Plan planned);
-  Program(const Program&) = delete;
-  Program& operator=(const Program&) = delete;
-
-  Plan plan;
-  std::vector<Kernel> kernels;
-  /// For each value, how many nodes read it, and one more if it is an output.
-  std::vector<int> uses;
-  /// For each value, the launch's input that it is a part of, or -1.
-  std::vector<int> input_of;
-};
-
-/// What differs between the runs of one program.
-struct Launch {
-  struct Input {
-    std::shared_ptr<Resident> resident;
-    bool donated = false;
-  };
-
-  /// What an output falls back to if the run fails: the value that its storage had before.
-  struct Output {
-    std::shared_ptr<Resident> resident{};
-    /// The input that it is the new value of, or -1.
-    int replaces = -1;
-    /// Or the earlier output that it is the new value of, or -1.
-    int follows = -1;
-    /// Or the constant that this same graph filled the storage with.
-    std::optional<Number> filled_with{};
-    /// It is an optimizer's work, which stands only if the whole run does.
-    bool is_update = false;
-  };
-
-  std::vector<Input> inputs;
-  std::vector<Output> outputs;
-  std::vector<Number> numbers;
-  /// It has a backward pass.
-  bool trains = false;
-};
-
 /// A node that fails leaves its outputs undefined, and so does every node that reads one. The rest still runs.
+/// run.cpp has what the workers do, run_outcome.cpp what becomes of the outputs, and run_watch.cpp what others may ask.
 class Run {
  public:
-  Run(std::shared_ptr<const Program> program, Launch launch);
+  /// `program` is null for a launch that has been refused.
+  Run(std::shared_ptr<const Program> program, Launch launch, std::shared_ptr<Hardware> hardware);
+
+  /// A worker may call this once the run before has been queued on its device, to start the first uploads beside it.
+  void prefetch(int device);
 
   /// Called by every device's worker, once all earlier runs have finished. With `earlier`, updates are dropped.
-  void execute(int index, Device& device, const std::shared_ptr<const Failure>& earlier);
+  /// On an accelerator it only queues the work.
+  void execute(int device, const FailureRef& earlier);
 
-  /// Called once, after every `execute` has returned. Makes the outputs ready, and returns what went wrong.
-  std::shared_ptr<const Failure> finish();
+  /// Whether what `execute` has queued is over, after waiting up to `seconds` for that.
+  bool drain(int device, double seconds);
 
-  /// Adds what ran to `stats`.
+  /// Called once, after every device is drained. Makes the outputs ready, and returns what went wrong.
+  FailureRef finish();
+
+  /// These are for after that.
   void count(Stats& stats) const;
+  StepRecord record() &&;
 
-  /// These may be called by any thread at any time.
+  bool has_program() const { return program_ != nullptr; }
+  const Plan& plan() const { return program_->plan; }
   bool trains() const { return launch_.trains; }
-  Strategy strategy() const { return program_->plan.strategy; }
-  int64_t steps_done() const;
-  std::string activity(int device) const;
+
+  /// For the watchdog: any one thread at a time may call these while the workers run.
+  int64_t progress();
+  std::string stall_report();
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct alignas(64) Lane {
+    /// The steps that its worker has done or queued.
     std::atomic<int> done = 0;
-    std::atomic<bool> waiting = false;
+    /// The device whose worker it waits for, or -1.
+    std::atomic<int> waits_for = -1;
+    /// The steps up to the first whose fence has not been passed. Only the watchdog uses it.
+    int completed = 0;
+    /// After all its work.
+    Fence end;
+    std::atomic<bool> has_end = false;
     double flops = 0;
     double busy_seconds = 0;
     std::vector<int64_t> bytes_from;
     std::vector<int> unsplit;
   };
 
-  void bind(const std::shared_ptr<const Failure>& earlier);
-  void run_step(int index, Lane& lane, Device& device);
+  /// Where a node stands in its device's streams. Its worker sets it before it counts the step as done.
+  struct Marks {
+    Fence room;
+    Fence done;
+  };
+
+  void bind_host_inputs();
+  void bind(const FailureRef& earlier);
+  void bind_input(size_t index, std::span<const ValueId> parts, bool is_fallback);
+  void take_step(int device);
   void wait(const Step::Wait& until, Lane& lane);
-  void fail(std::shared_ptr<const Failure> failure);
+  void run_node(int index);
+  void transfer(int index, const at::Tensor& source, at::Tensor& result);
+  void settle_checks();
+  void fail(Failure failure);
+  void fail_at(int node, const std::exception& error);
+  void lose_device(int device, const std::exception& error);
+  std::string describe(int node) const;
+  std::string range_text(int device, int first, int last) const;
+  std::string activity(int device);
+
+  void drop_tainted_outputs();
   bool fall_back(const Launch::Output& output);
 
   std::shared_ptr<const Program> program_;
   Launch launch_;
+  std::shared_ptr<Hardware> hardware_;
+  bool shared_memory_;
+  std::once_flag host_bound_;
   std::once_flag bound_;
+  /// When it was queued, and when its turn came.
+  const Clock::time_point start_ = Clock::now();
+  Clock::time_point bound_at_ = start_;
   std::vector<at::Tensor> slots_;
   std::vector<std::atomic<int>> uses_left_;
   /// For each input, whether some of it has been overwritten.
   std::vector<std::atomic<bool>> clobbered_;
   std::vector<Lane> lanes_;
-
+  std::vector<Marks> marks_;
+  StepRecord record_;
+  Checks checks_;
+  std::atomic<bool> moving_inputs_ = false;
+  std::atomic<int> inputs_bound_ = 0;
   std::atomic<bool> failed_ = false;
   std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable progressed_;
-  std::shared_ptr<const Failure> failure_;
+  FailureRef failure_;
+  /// The nodes that were found to have failed after their results had been used.
+  std::vector<int> tainted_;
+  /// No result can be trusted.
+  bool all_tainted_ = false;
 };
 
 }  // namespace tutti

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_strided.h>
+#include "graph/view.h"
 
 namespace tutti {
 
@@ -79,14 +80,18 @@ at::Tensor join_in_place(at::TensorList pieces, const Cut& cut) {
   return first.as_strided(sizes, strides);
 }
 
-at::Tensor join(at::TensorList pieces, const Cut& cut) {
-  if (at::Tensor whole = join_in_place(pieces, cut); whole.defined()) return whole;
-  if (cut.outer == 1) return at::cat(pieces, cut.dim);
+at::Tensor join(at::TensorList pieces, const Cut& cut, bool may_view) {
+  if (at::Tensor whole = may_view ? join_in_place(pieces, cut) : at::Tensor(); whole.defined()) return whole;
+  // In the pieces' own order of dimensions, which is what later views and kernels expect.
+  const Ints order = type_of(pieces.front()).order;
+  const int64_t dim = order.empty() ? cut.dim : inverse(order)[cut.dim];
   std::vector<at::Tensor> blocks;
   for (const at::Tensor& piece : pieces) {
-    blocks.push_back(piece.unflatten(cut.dim, {cut.outer, piece.size(cut.dim) / cut.outer}));
+    blocks.push_back(
+        (order.empty() ? piece : piece.permute(order)).unflatten(dim, {cut.outer, piece.size(cut.dim) / cut.outer}));
   }
-  return at::cat(blocks, cut.dim + 1).flatten(cut.dim, cut.dim + 1);
+  const at::Tensor whole = at::cat(blocks, dim + 1).flatten(dim, dim + 1);
+  return order.empty() ? whole : whole.permute(inverse(order));
 }
 
 PlainDispatch::PlainDispatch()

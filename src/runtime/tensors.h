@@ -36,7 +36,8 @@ at::Tensor take(const at::Tensor& whole, const Cut& cut, int64_t begin, int64_t 
 /// The whole as a view, if the pieces lie side by side in one buffer. Undefined otherwise.
 at::Tensor join_in_place(at::TensorList pieces, const Cut& cut);
 
-at::Tensor join(at::TensorList pieces, const Cut& cut);
+/// With `may_view`, that view if there is one, and otherwise a copy.
+at::Tensor join(at::TensorList pieces, const Cut& cut, bool may_view);
 
 /// While one lives, its thread's ATen calls go straight to kernels: past autograd, autocast and any Python mode.
 class PlainDispatch {

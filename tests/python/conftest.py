@@ -1,30 +1,44 @@
 import pytest
 import torch
 
-import tutti
-
 pytest.register_assert_rewrite("parity")
+
+import parity  # noqa: E402
+import tutti  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--all-samples", action="store_true", help="run every OpInfo sample, in several dtypes")
     parser.addoption("--programs", type=int, default=200, help="how many random programs to compare with the CPU")
+    parser.addoption("--kind", default="cpu", choices=["cpu", "sim", "cuda"], help="the kind of the pool's devices")
+    parser.addoption("--size", type=int, default=3, help="the size of the pool, where a test doesn't choose one")
+    parser.addoption("--strategy", default="data", choices=["auto", "single", "data", "pipeline", "tensor"])
+
+
+def pytest_configure(config):
+    parity.POOL = parity.Pool(config.getoption("kind"), config.getoption("size"), config.getoption("strategy"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if parity.Pool() != parity.POOL:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("own_pool")])
+        items[:] = [item for item in items if not item.get_closest_marker("own_pool")]
 
 
 @pytest.fixture(autouse=True)
 def pool():
-    """Every test starts on three devices with the batch split forced, since `auto` keeps small work on one."""
-    tutti.configure(devices="3xcpu", strategy="data", timeout=120)
+    """Every test starts with a strategy forced, since `auto` keeps small work on one device."""
+    tutti.configure(devices=parity.devices(parity.POOL.size), strategy=parity.POOL.strategy, memory="auto", timeout=120)
     tutti.reset_stats()
     torch.manual_seed(0)
     yield
     tutti.synchronize()
 
 
-@pytest.fixture(params=[1, 2, 3, 4], ids="{}xcpu".format)
+@pytest.fixture(params=[1, 2, 3, 4], ids="{}-devices".format)
 def devices(request):
     """Runs a test on pools of one to four devices."""
-    tutti.configure(devices=f"{request.param}xcpu")
+    tutti.configure(devices=parity.devices(request.param))
     return request.param
 
 

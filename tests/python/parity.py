@@ -4,11 +4,28 @@ import os
 import subprocess
 import sys
 import textwrap
+from typing import NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 import tutti
+
+
+class Pool(NamedTuple):
+    kind: str = "cpu"
+    size: int = 3
+    strategy: str = "data"
+
+
+POOL = Pool()  # as pytest's options give it
+
+
+def devices(count):
+    """A pool of the kind under test. GPUs are listed again if there are too few."""
+    if POOL.kind == "cuda":
+        return ",".join(f"cuda:{index % torch.cuda.device_count()}" for index in range(count))
+    return f"{count}x{POOL.kind}"
 
 
 def on_cpu(tree):
@@ -31,11 +48,17 @@ def shares():
 
 
 def assert_split(least=0.1):
-    """The batch was split, every op had a rule, and every device did at least this share of the work."""
+    """Every op had a rule and the work was shared. With the batch split, every device did at least this share of it."""
     stats = tutti.stats()
     assert stats["unsplit_ops"] == {}
-    assert stats["strategy"] == ("data" if len(stats["devices"]) > 1 else "single")
-    assert min(shares()) >= least
+    if len(stats["devices"]) == 1 or POOL.strategy == "single":
+        assert stats["strategy"] == "single"
+    elif POOL.strategy == "data":
+        assert stats["strategy"] == "data"
+        assert min(shares()) >= least
+    elif POOL.strategy != "auto":
+        assert stats["strategy"] == POOL.strategy
+        assert max(shares()) < 1
 
 
 def run_script(source, *args, **variables):

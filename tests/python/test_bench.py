@@ -10,6 +10,8 @@ import bench
 from measure import Result
 from workloads import WORKLOADS
 
+pytestmark = pytest.mark.own_pool
+
 
 def rounds(*milliseconds, loss=1.0):
     return [Result(time, loss) for time in milliseconds]

@@ -7,6 +7,8 @@ import pytest
 
 import check_includes
 
+pytestmark = pytest.mark.own_pool
+
 HEADERS = {
     "include/tutti/error.h": "#include <string>",
     "include/tutti/tutti.h": "#include <c10/core/Device.h>",

@@ -102,7 +102,7 @@ def test_a_bad_label_is_named_and_training_goes_on_from_the_last_good_step(
                 step(x, labels)
                 continue
             labels[-1] = 7
-            expected = (IndexError, "") if device == "cpu" else (tutti.Error, r"nll_loss\w+ on cpu:\d failed: .*")
+            expected = (IndexError, "") if device == "cpu" else (tutti.Error, r"nll_loss\w+ on \w+:\d failed: .*")
             with pytest.raises(expected[0], match=expected[1] + "7 is out of bounds"):
                 step(x, labels)
         return model.state_dict(), [optimizer.state[p]["momentum_buffer"] for p in model.parameters()]
@@ -184,11 +184,12 @@ def test_the_error_classes():
 
 
 def test_running_out_of_memory_is_an_error_like_any_other():
-    with pytest.raises(tutti.OutOfMemoryError, match=r"cpu:\d"):
+    with pytest.raises(tutti.OutOfMemoryError, match=r"needs .* on \w+:\d"):
         torch.ones(2**24, 2**24, device="tutti").cumsum(0).sum().item()
     assert torch.ones(3, device="tutti").sum().item() == 3
 
 
+@pytest.mark.own_pool
 def test_a_wait_without_progress_says_what_each_device_is_doing():
     tutti.configure(strategy="single", timeout=0.01)
     x = torch.eye(2500, dtype=torch.float64).to("tutti")
@@ -199,6 +200,7 @@ def test_a_wait_without_progress_says_what_each_device_is_doing():
     assert y.trace().item() == 2500
 
 
+@pytest.mark.own_pool
 def test_another_pytorch_is_refused_at_import():
     result = run_script("import torch; torch.__version__ = '2.11.0'; import tutti")
     assert f"ImportError: tutti was built against PyTorch {torch.__version__}, but 2.11.0 is installed" in result.stderr

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.own_pool
+
 ROOT = Path(__file__).parents[2]
 PROGRAMS = {"python": [sys.executable, ROOT / "examples/autoencoder.py"], "cpp": [ROOT / "build/examples/autoencoder"]}
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

@@ -10,6 +10,8 @@ import tutti
 from parity import assert_matches_cpu, run_script
 from workloads import descend, mlp
 
+pytestmark = pytest.mark.own_pool
+
 
 def graphs_run():
     return tutti.stats()["graphs_run"]

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.own_pool
+
 
 def test_hub_kernels_admit_tutti_and_nothing_else(tmp_path, monkeypatch):
     folder = tmp_path / "kernels" / "layer"

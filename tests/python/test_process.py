@@ -14,7 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import tutti
 from parity import assert_matches_cpu, on_cpu, run_script
 
-pytestmark = pytest.mark.filterwarnings("ignore:This (DataLoader will create|process .* is multi-threaded)")
+pytestmark = [
+    pytest.mark.own_pool,
+    pytest.mark.filterwarnings("ignore:This (DataLoader will create|process .* is multi-threaded)"),
+]
 
 
 def step(model, optimizer, batch):

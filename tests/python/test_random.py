@@ -10,6 +10,7 @@ from torch import distributions, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+import parity
 import tutti
 from parity import assert_split, on_cpu, shares
 
@@ -45,7 +46,7 @@ def test_draws_have_the_same_bits_on_any_pool_and_are_split():
     tutti.configure(devices="1xcpu")
     whole = draw_everything()
     for count in (2, 3, 4):
-        tutti.configure(devices=f"{count}xcpu")
+        tutti.configure(devices=parity.devices(count))
         tutti.reset_stats()
         torch.testing.assert_close(draw_everything(), whole, rtol=0, atol=0)
         assert tutti.stats()["unsplit_ops"] == {}

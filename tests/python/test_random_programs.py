@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 
+import parity
 import tutti
 
 BATCHES = 10
@@ -176,7 +177,7 @@ def run_program(seed):
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_programs_match_the_cpu(batch, request):
     for seed in range(batch, request.config.getoption("--programs"), BATCHES):
-        tutti.configure(devices=f"{1 + seed // BATCHES % 4}xcpu")
+        tutti.configure(devices=parity.devices(1 + seed // BATCHES % 4))
         try:
             run_program(seed)
         except Exception as error:

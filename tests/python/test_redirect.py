@@ -4,7 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from parity import run_script
+
+pytestmark = pytest.mark.own_pool
 
 
 def test_cuda_code_runs_on_the_pool():

@@ -10,6 +10,8 @@ import pytest
 
 from tutti._cli import main
 
+pytestmark = pytest.mark.own_pool
+
 TUTTI_RUN = ["-m", "tutti", "run"]
 
 

@@ -7,6 +7,8 @@ import tutti
 from parity import assert_matches_cpu, run_script
 from workloads import WORKLOADS
 
+pytestmark = pytest.mark.own_pool
+
 
 def names():
     return [device["name"] for device in tutti.stats()["devices"]]

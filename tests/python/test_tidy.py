@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import tidy
+
+pytestmark = pytest.mark.own_pool
 
 
 def test_a_file_is_skipped_only_while_it_and_its_headers_are_as_they_last_passed(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import parity
 import tutti
 from parity import assert_matches_cpu, assert_split, on_cpu, shares
 from workloads import WORKLOADS
@@ -34,13 +35,13 @@ def test_other_strategies_match(name, strategy, float64):
     assert_matches_cpu(lambda device: train(name, device, read=torch.Tensor.item))
     if strategy == "single":
         assert tutti.stats()["strategy"] == "single"
-        assert shares() == [1, 0, 0]
+        assert shares() == [1] + [0] * (parity.POOL.size - 1)
 
 
 @jobs
 @pytest.mark.parametrize("rows", [1, 2, 3])
 def test_a_batch_smaller_than_the_pool(name, rows, float64):
-    tutti.configure(devices="4xcpu")
+    tutti.configure(devices=parity.devices(4))
 
     def program(device):
         job = WORKLOADS[name](device, small=True)
@@ -57,21 +58,22 @@ def test_the_same_plan_gives_the_same_bits(name):
 
 
 @jobs
+@pytest.mark.own_pool
 def test_at_full_size_both_devices_work_and_a_schedule_causes_no_planning(name):
     tutti.configure(devices="2xcpu", strategy="auto")
     job = WORKLOADS[name]("tutti")
     schedules = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) for optimizer in job.optimizers]
     for index in range(6):
         if index == 4:
-            assert_split(0.4)
             tutti.reset_stats()
         job.step(*job.batch(index)).item()
         for schedule in schedules:
             schedule.step()
-    assert_split(0.4)
-    assert tutti.stats()["plans_built"] == 0
+    assert min(shares()) >= 0.4
+    assert (tutti.stats()["unsplit_ops"], tutti.stats()["plans_built"]) == ({}, 0)
 
 
+@pytest.mark.own_pool
 def test_the_language_model_sends_no_activations():
     """Twice the batch sends the same bytes, but for the extra token ids."""
     tutti.configure(devices="2xcpu")

@@ -29,7 +29,7 @@ _last_pool_size = 1
 def pool_size() -> int:
     global _last_pool_size
     if not _C.in_bad_fork():  # a DataLoader's worker may ask, though it cannot reach the pool
-        _last_pool_size = len(tutti.stats()["devices"])
+        _last_pool_size = len(_C.device_names())
     return _last_pool_size
 
 

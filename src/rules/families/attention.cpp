@@ -27,7 +27,7 @@ void attention(Sketch& s) {
   const AttentionDims dims = attention_dims(s);
   s.result(dims.query);
   s.result(part(dims.query, 0, 3));
-  s.heavy_flops(dims.flops);
+  s.heavy_flops(dims.flops, Work::kAttention);
 }
 
 void attention_backward(Sketch& s) {
@@ -38,7 +38,7 @@ void attention_backward(Sketch& s) {
   s.result(dims.query);
   s.result(dims.key);
   s.result(dims.key);
-  s.heavy_flops(2.5 * dims.flops);
+  s.heavy_flops(2.5 * dims.flops, Work::kAttention);
 }
 
 }  // namespace

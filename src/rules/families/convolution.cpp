@@ -53,7 +53,7 @@ void convolution(Sketch& s) {
   s.match("bias", {dims.output[1]});
   s.addend("bias");
   s.result(dims.output);
-  s.heavy_flops(dims.flops);
+  s.heavy_flops(dims.flops, Work::kConvolution);
 }
 
 void convolution_backward(Sketch& s) {
@@ -68,14 +68,14 @@ void convolution_backward(Sketch& s) {
   s.result_if(wanted[0], dims.input);
   s.result_if(wanted[1], dims.weight);
   s.result_if(wanted[2], {dims.output[1]});
-  s.heavy_flops(dims.flops * ((wanted[0] ? 1 : 0) + (wanted[1] ? 1 : 0)));
+  s.heavy_flops(dims.flops * ((wanted[0] ? 1 : 0) + (wanted[1] ? 1 : 0)), Work::kConvolution);
 }
 
 }  // namespace
 
 void add_convolution_rules(RuleTable& table) {
   table.add("convolution", {.sketch = convolution});
-  table.add("convolution_backward", {.sketch = convolution_backward});
+  table.add("convolution_backward", {.sketch = convolution_backward, .separable = true});
 }
 
 }  // namespace tutti

@@ -48,7 +48,10 @@ Expr clamp(Terms& t) {
 
 void add_formulas(RuleTable& table) {
   const auto add = [&](std::string_view names, Expr (*formula)(Terms&), void (*sketch)(Sketch&) = pointwise) {
-    table.add(names, {.sketch = sketch, .formula = formula, .any_strides = true});
+    table.add(names, {.sketch = sketch, .formula = formula, .any_strides = true, .batchable = true, .in_place = true});
+  };
+  const auto add_functional = [&](std::string_view names, Expr (*formula)(Terms&), bool batchable = false) {
+    table.add(names, {.sketch = pointwise, .formula = formula, .any_strides = true, .batchable = batchable});
   };
   const auto plus = [](Terms& t) { return add_scaled(t, t["self"], t["other"]); };
   const auto minus = [](Terms& t) {
@@ -56,11 +59,11 @@ void add_formulas(RuleTable& table) {
   };
   add("add.Tensor add.Scalar", plus, sum_or_difference);
   add("sub.Tensor sub.Scalar", minus, sum_or_difference);
-  add("rsub.Tensor", [](Terms& t) { return t.apply(Opcode::kMulAdd, t["self"], -t["alpha"], t["other"]); });
+  add_functional("rsub.Tensor", [](Terms& t) { return t.apply(Opcode::kMulAdd, t["self"], -t["alpha"], t["other"]); });
   add("mul.Tensor mul.Scalar", of_self_and_other<Opcode::kMul>);
   add("div.Tensor div.Scalar", of_self_and_other<Opcode::kDiv>);
-  add("maximum", of_self_and_other<Opcode::kMax>);
-  add("minimum", of_self_and_other<Opcode::kMin>);
+  add_functional("maximum", of_self_and_other<Opcode::kMax>, true);
+  add_functional("minimum", of_self_and_other<Opcode::kMin>, true);
   add("neg", of_self<Opcode::kNeg>);
   add("abs", of_self<Opcode::kAbs>);
   add("sign sgn", of_self<Opcode::kSign>);
@@ -69,7 +72,7 @@ void add_formulas(RuleTable& table) {
   add("log", of_self<Opcode::kLog>);
   add("tanh", of_self<Opcode::kTanh>);
   add("sigmoid", of_self<Opcode::kSigmoid>);
-  add(ops::kConvert, of_self<Opcode::kCopy>);
+  add_functional(ops::kConvert, of_self<Opcode::kCopy>);
   add("clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor", clamp);
   add("relu", [](Terms& t) { return t.apply(Opcode::kMax, t["self"], t.number(0)); });
   add("reciprocal", [](Terms& t) { return t.number(1) / t["self"]; });
@@ -78,11 +81,13 @@ void add_formulas(RuleTable& table) {
   add("lerp.Scalar lerp.Tensor", [](Terms& t) { return t.apply(Opcode::kLerp, t["self"], t["end"], t["weight"]); });
   add("addcmul", [](Terms& t) { return t.apply(Opcode::kMulAdd, t["value"] * t["tensor1"], t["tensor2"], t["self"]); });
   add("addcdiv", [](Terms& t) { return t["self"] + t["value"] * t["tensor1"] / t["tensor2"]; });
-  add("threshold_backward",
-      [](Terms& t) { return t.apply(Opcode::kKeepAbove, t["self"], t["threshold"], t["grad_output"]); });
-  add("sigmoid_backward", [](Terms& t) { return t["grad_output"] * (t.number(1) - t["output"]) * t["output"]; });
-  add("tanh_backward",
-      [](Terms& t) { return t["grad_output"] * t.apply(Opcode::kMulAdd, -t["output"], t["output"], t.number(1)); });
+  add_functional("threshold_backward",
+                 [](Terms& t) { return t.apply(Opcode::kKeepAbove, t["self"], t["threshold"], t["grad_output"]); });
+  add_functional("sigmoid_backward",
+                 [](Terms& t) { return t["grad_output"] * (t.number(1) - t["output"]) * t["output"]; });
+  add_functional("tanh_backward", [](Terms& t) {
+    return t["grad_output"] * t.apply(Opcode::kMulAdd, -t["output"], t["output"], t.number(1));
+  });
 }
 
 }  // namespace

@@ -152,7 +152,12 @@ void add_reduction_rules(RuleTable& table) {
   add(
       "mean mean.dim", [](Sketch& s) { s.result(reduce(s, Split::kRewritten)); },
       [](Rewriter& r) { r.replace(0, r.divide(wide_sum(r), count_of(r))); });
-  add("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm, rewrite_vector_norm, {"ord", "p"});
+  table.add("linalg_vector_norm", {.sketch = vector_norm,
+                                   .rewrite = rewrite_vector_norm,
+                                   .constants = {"ord"},
+                                   .any_strides = true,
+                                   .batchable = true});
+  add("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm, rewrite_vector_norm, {"p"});
   add("var.correction", spread<1>, rewrite_spread<false>, {"correction"});
   add("std.correction", spread<1>, rewrite_spread<true>, {"correction"});
   add("var_mean.correction", spread<2>, rewrite_spread<false>, {"correction"});
@@ -167,8 +172,8 @@ void add_reduction_rules(RuleTable& table) {
   add("argmax argmin prod prod.dim_int median nanmedian", [](Sketch& s) { s.result(reduce(s, Split::kNever)); });
   add("max.dim min.dim median.dim nanmedian.dim mode kthvalue", value_and_index);
 
-  add("tutti::power_sum", combined_by<kSum>);
-  add("tutti::moments", moments);
+  table.add("tutti::power_sum", {.sketch = combined_by<kSum>, .any_strides = true, .batchable = true});
+  table.add("tutti::moments", {.sketch = moments, .any_strides = true, .needs_scratch = true});
   add("tutti::merge_moments", merge_moments);
   add("tutti::mean_and_m2", mean_and_m2);
 }

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 
 #include "rules/rewriter.h"
 
@@ -10,6 +11,9 @@ namespace tutti {
 namespace {
 
 using Value = Rewriter::Value;
+
+constexpr std::array kDevices{0, 1, 2, 3};
+constexpr std::array kEqual{1.0, 1.0, 1.0, 1.0};
 
 /// One step of a linear layer with momentum: velocity = 0.9 velocity + x^T (x w), then w -= 0.1 velocity.
 struct Training {
@@ -29,7 +33,8 @@ struct Training {
       return Value{graph.inputs.emplace_back(graph.add_value(type))};
     };
     const Type square{DType::kFloat, {kWidth, kWidth}};
-    const Layout sharded = Layout::pieces({.size = kWidth}, even_shares(kWidth, devices));
+    const Layout sharded =
+        Layout::pieces({.size = kWidth}, divide(0, kWidth, std::span(kDevices).first(devices), kEqual));
     const Value x = input({DType::kFloat, {rows, kWidth}}, {});
     const Value w = input(square, {sharded, donated, true});
     const Value velocity = input(square, {sharded, donated, false});
@@ -48,7 +53,7 @@ struct Training {
       graph.outputs.push_back(r.call("aten::embedding", {{"weight", x}, {"indices", ids}}).id);
       problem.replaces.push_back(-1);
     }
-    problem.devices = devices;
+    problem.machine = Machine::of_cpus(devices);
     problem.strategy = strategy;
     return problem;
   }

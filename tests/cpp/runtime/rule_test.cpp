@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "plan/planner.h"
+#include "plan/draft.h"
 #include "rules/table.h"
 #include "runtime/boxed.h"
 #include "runtime/executor.h"
@@ -130,29 +130,36 @@ testing::AssertionResult agree(const Tensors& actual, const Tensors& expected) {
 
 class EveryRule : public testing::Test {
  protected:
-  Tensors run(const SampleCall& call, const Analysis& analysis, const Axes& axes, int devices) {
+  Tensors run(const SampleCall& call, const Analysis& analysis, const Axes& axes, int devices, int rounds = 1) {
     const Graph& graph = analysis.graph;
+    auto& [hardware, executor] = pools_[{kind_, devices}];
+    if (!executor) {
+      Config config;
+      for (int i = 0; i < devices; ++i) config.devices.push_back({kind_, kind_ == DeviceKind::kCpu ? 0 : i});
+      hardware = std::make_shared<Hardware>(config, [](const std::string&) {});
+      executor = std::make_unique<Executor>(hardware);
+    }
     const Problem problem{.graph = graph,
                           .inputs = std::vector<Problem::Input>(graph.inputs.size()),
                           .replaces = std::vector<int>(graph.outputs.size(), -1),
-                          .devices = devices};
-    const auto program = std::make_shared<const Program>(plan_with(problem, analysis, axes));
+                          .machine = hardware->machine(),
+                          .strategy = Strategy::kData};
+    Splits splits(axes.size());
+    splits.axes = axes;
+    splits.roles.assign(axes.size(), Role::kBatch);
+    const Draft draft(problem, analysis, splits, nullptr, {Recipe::Cuts::kBatch, 1, rounds});
+    const auto program = std::make_shared<const Program>(draft.finish(), problem.machine);
     Launch launch{.inputs = {}, .outputs = {}, .numbers = call.numbers};
-    for (const at::Tensor& input : call.inputs) {
-      launch.inputs.push_back({std::make_shared<Resident>(type_of(input), Layout{}, 0)});
-      launch.inputs.back().resident->set(Layout{}, {input});
-    }
+    for (const at::Tensor& input : call.inputs) launch.inputs.push_back({Resident::on_host(input)});
     for (size_t i = 0; i < graph.outputs.size(); ++i) {
       launch.outputs.push_back(
           {std::make_shared<Resident>(graph.values[graph.outputs[i]], program->plan.output_layouts[i], 0)});
     }
-    auto& executor = executors_[devices];
-    if (!executor) executor = std::make_unique<Executor>(open_devices(std::vector<DeviceSpec>(devices)));
     executor->submit(program, launch);
     executor->wait_until_at_most(0, 60);
     if (const auto failure = executor->take_failure()) failure->raise(call.text + ": ");
     Tensors results;
-    for (const Launch::Output& output : launch.outputs) results.push_back(output.resident->whole());
+    for (const Launch::Output& output : launch.outputs) results.push_back(output.resident->whole(endless_patience));
     return results;
   }
 
@@ -172,7 +179,8 @@ class EveryRule : public testing::Test {
         tried.push_back(axes);
         ++ways;
         for (const int devices : {2, 3}) {
-          ASSERT_TRUE(agree(run(call, analysis, axes, devices), expected))
+          // On two devices, each also does two micro-batches if the axis is long enough.
+          ASSERT_TRUE(agree(run(call, analysis, axes, devices, 4 - devices), expected))
               << "with factor " << axis.factor << " of " << graph.nodes[node].op << " split as " << axis.outer << " x ["
               << axis.size << "] x " << axis.inner << " on " << devices << " devices";
         }
@@ -204,9 +212,24 @@ class EveryRule : public testing::Test {
     }
   }
 
+  void use(DeviceKind kind) { kind_ = kind; }
+
+  void check_all() {
+    for (const std::string& op : ruled_ops()) {
+      const std::vector<SampleCall> samples = samples_of(op);
+      EXPECT_FALSE(samples.empty()) << op << " needs an entry in rule_samples.cpp";
+      int ways = 0;
+      for (const SampleCall& call : samples) check(call, ways);
+      const bool reduces_everything = op == "aten::prod" || op == "aten::median" || op == "aten::nanmedian";
+      const bool made_whole = op == "tutti::linspace" || op == "aten::tril_indices" || op == "aten::triu_indices";
+      EXPECT_EQ(ways == 0, reduces_everything || made_whole) << op << " was split in " << ways << " ways";
+    }
+  }
+
  private:
   PlainDispatch plain_;
-  std::map<int, std::unique_ptr<Executor>> executors_;
+  DeviceKind kind_ = DeviceKind::kCpu;
+  std::map<std::pair<DeviceKind, int>, std::pair<std::shared_ptr<Hardware>, std::unique_ptr<Executor>>> pools_;
 };
 
 TEST_F(EveryRule, NamesAnOpThatReachesTheBackend) {
@@ -220,16 +243,11 @@ TEST_F(EveryRule, NamesAnOpThatReachesTheBackend) {
   }
 }
 
-TEST_F(EveryRule, GivesTheStockResultsHoweverItIsSplit) {
-  for (const std::string& op : ruled_ops()) {
-    const std::vector<SampleCall> samples = samples_of(op);
-    EXPECT_FALSE(samples.empty()) << op << " needs an entry in rule_samples.cpp";
-    int ways = 0;
-    for (const SampleCall& call : samples) check(call, ways);
-    const bool reduces_everything = op == "aten::prod" || op == "aten::median" || op == "aten::nanmedian";
-    const bool made_whole = op == "tutti::linspace" || op == "aten::tril_indices" || op == "aten::triu_indices";
-    EXPECT_EQ(ways == 0, reduces_everything || made_whole) << op << " was split in " << ways << " ways";
-  }
+TEST_F(EveryRule, GivesTheStockResultsHoweverItIsSplit) { check_all(); }
+
+TEST_F(EveryRule, GivesThemOnAcceleratorsToo) {
+  use(DeviceKind::kSim);
+  check_all();
 }
 
 TEST_F(EveryRule, HasAFormulaThatKeepsNaNAndInfinities) {

@@ -1,0 +1,10 @@
+// What the engine needs from Python: waits that free the GIL and end on Ctrl-C, errors, warnings, lines and names.
+#pragma once
+
+#include "runtime/host.h"
+
+/// Call it on the main thread, with the GIL.
+tutti::Host python_host();
+
+/// Needs the GIL.
+void set_python_error(const tutti::Error& error);

@@ -1,0 +1,116 @@
+// CUDA, without linking it: PyTorch's hooks, and NVIDIA's two driver libraries for what those don't tell.
+#include <ATen/Context.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/DeviceGuard.h>
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "devices/platform.h"
+#include "tutti/error.h"
+
+namespace tutti {
+namespace {
+
+/// A C++ program links only PyTorch's CPU half. ATen looks for the other once, so it must be there from the start.
+[[maybe_unused]] const bool kLoadedCuda =
+    (access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0) &&
+    dlopen((folder_of(reinterpret_cast<const void*>(&at::globalContext)) + "libtorch_cuda.so").c_str(), RTLD_LAZY) !=
+        nullptr;
+
+/// Whether the library has the function, and that returns 0.
+template <typename... Arguments>
+bool call(const char* library, const char* function, Arguments... arguments) {
+  void* const handle = dlopen(library, RTLD_LAZY);
+  void* const symbol = handle != nullptr ? dlsym(handle, function) : nullptr;
+  return symbol != nullptr && reinterpret_cast<int (*)(Arguments...)>(symbol)(arguments...) == 0;
+}
+
+/// What one of the driver's functions for the purpose says about a GPU, or nothing.
+std::string ask_driver(const char* function, int index) {
+  constexpr const char* kDriver = "libcuda.so.1";
+  std::array<char, 256> text{};
+  int device = 0;
+  const bool known = call(kDriver, "cuDeviceGet", &device, index) &&
+                     call(kDriver, function, text.data(), static_cast<int>(text.size()) - 1, device);
+  return known ? text.data() : "";
+}
+
+bool have_nvlink(const std::string& first, const std::string& second) {
+  constexpr const char* kManagement = "libnvidia-ml.so.1";
+  constexpr int kNvlinkCapability = 2;
+  static const bool started = call(kManagement, "nvmlInit_v2");
+  void* one = nullptr;
+  void* other = nullptr;
+  int status = -1;
+  return started && call(kManagement, "nvmlDeviceGetHandleByPciBusId_v2", first.c_str(), &one) &&
+         call(kManagement, "nvmlDeviceGetHandleByPciBusId_v2", second.c_str(), &other) &&
+         call(kManagement, "nvmlDeviceGetP2PStatus", one, other, kNvlinkCapability, &status) && status == 0;
+}
+
+class CudaPlatform final : public Platform {
+ public:
+  c10::DeviceType type() const override { return c10::kCUDA; }
+  std::string name(int index) const override { return "cuda:" + std::to_string(index); }
+
+  void open(std::span<const int> indices, const Config& /*config*/) override {
+    const int count = visible_gpus();
+    if (const int last = std::ranges::max(indices); last >= count) {
+      throw DeviceError("the pool is to have " + name(last) + ", but PyTorch sees " + std::to_string(count) +
+                        " GPUs. Check nvidia-smi, CUDA_VISIBLE_DEVICES and that PyTorch is a CUDA build, or set "
+                        "TUTTI_DEVICES to other devices.");
+    }
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+  }
+
+  std::string identity(int index) const override {
+    return ask_driver("cuDeviceGetName", index) + " " + address_of(index);
+  }
+
+  Topology topology(std::span<const int> indices) const override {
+    std::vector<std::string> addresses;
+    addresses.reserve(indices.size());
+    for (const int index : indices) addresses.push_back(address_of(index));
+    Topology topology = read_topology("/", addresses);
+    for (size_t a = 0; a < indices.size(); ++a) {
+      for (size_t b = 0; b < indices.size(); ++b) {
+        if (a != b && have_nvlink(addresses[a], addresses[b])) topology.nvlinks.emplace(indices[a], indices[b]);
+      }
+    }
+    return topology;
+  }
+
+  int64_t budget(int index, int64_t cap) override {
+    // For the workspaces of cuDNN and cuBLAS, and for the gaps between the caching allocator's blocks.
+    constexpr int64_t kLeastSpare = int64_t{512} << 20;
+    constexpr int64_t kSpareShare = 12;
+    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+    const c10::DeviceGuard current(device);
+    c10::DeviceAllocator& allocator = *c10::getDeviceAllocator(c10::kCUDA);
+    const auto stats = allocator.getDeviceStats(device.index());
+    const int64_t free = static_cast<int64_t>(allocator.getMemoryInfo(device.index()).first) +
+                         stats.reserved_bytes.front().current - stats.allocated_bytes.front().current;
+    const int64_t usable = std::max(free - std::max(kLeastSpare, free / kSpareShare), free / 2);
+    return cap > 0 ? std::min(cap, usable) : usable;
+  }
+
+  c10::Allocator* pinned_allocator() const override { return at::globalContext().getPinnedMemoryAllocator(c10::kCUDA); }
+  bool computes_on_host() const override { return false; }
+  void graph_finished() override {}
+
+ private:
+  static std::string address_of(int index) { return ask_driver("cuDeviceGetPCIBusId", index); }
+};
+
+}  // namespace
+
+Platform& cuda_platform() {
+  static auto* const platform = new CudaPlatform;
+  return *platform;
+}
+
+int visible_gpus() { return at::hasCUDA() ? static_cast<int>(at::detail::getCUDAHooks().deviceCount()) : 0; }
+
+}  // namespace tutti

@@ -1,0 +1,44 @@
+#include "devices/fence.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+namespace tutti {
+
+Fence Fence::after(const c10::Stream& stream) {
+  Fence fence;
+  fence.event_ = std::make_shared<c10::Event>(stream.device_type());
+  fence.event_->record(stream);
+  return fence;
+}
+
+void Fence::hold_back(const c10::Stream& stream) const {
+  if (!event_) return;
+  // One platform's stream cannot wait for another's.
+  event_->device_type() == stream.device_type() ? event_->block(stream) : wait();
+}
+
+bool Fence::wait(double seconds) const {
+  using Seconds = std::chrono::duration<double>;
+  constexpr double kSpinSeconds = 1e-3;
+  constexpr double kLongestNap = 0.01;
+  const auto start = std::chrono::steady_clock::now();
+  while (!passed()) {
+    const double waited = Seconds(std::chrono::steady_clock::now() - start).count();
+    if (waited >= seconds) return false;
+    // Naps grow with the wait, so that they make it at most 1% longer.
+    if (waited < kSpinSeconds)
+      std::this_thread::yield();
+    else
+      std::this_thread::sleep_for(Seconds(std::min(waited / 100, kLongestNap)));
+  }
+  return true;
+}
+
+void Fence::wait() const {
+  constexpr double kAnHour = 3600;
+  while (!wait(kAnHour)) continue;
+}
+
+}  // namespace tutti

@@ -1,0 +1,36 @@
+// A point in a stream's work.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <memory>
+
+namespace tutti {
+
+/// Any thread may use any copy of one. An empty fence has been passed. Everything here throws if the device has failed.
+class Fence {
+ public:
+  Fence() = default;
+
+  /// After all that has been queued on the stream so far.
+  static Fence after(const c10::Stream& stream);
+
+  explicit operator bool() const { return event_ != nullptr; }
+
+  bool passed() const { return !event_ || event_->query(); }
+
+  /// What is queued on the stream from now on waits for it. The caller does not.
+  void hold_back(const c10::Stream& stream) const;
+
+  /// Polls until it is passed or `seconds` are over, and says which. An event's own wait has no deadline.
+  bool wait(double seconds) const;
+
+  /// For workers, whom the watchdog watches.
+  void wait() const;
+
+ private:
+  std::shared_ptr<c10::Event> event_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,199 @@
+#include "devices/hardware.h"
+
+#include <c10/core/InferenceMode.h>
+#include <torch/version.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <map>
+#include <set>
+
+#include "devices/speed_cache.h"
+#include "devices/speeds.h"
+#include "kernels/elementwise.h"
+
+namespace tutti {
+namespace {
+
+constexpr std::array kSpeedFields{&Speeds::product, &Speeds::convolution, &Speeds::attention, &Speeds::pass,
+                                  &Speeds::cache,   &Speeds::memory,      &Speeds::op_seconds};
+/// GPUs whose speeds differ by less than this factor get equal shares.
+constexpr double kAlike = 1.15;
+
+Platform* platform_of(DeviceKind kind) {
+  if (kind == DeviceKind::kCpu) return nullptr;
+  return kind == DeviceKind::kCuda ? &cuda_platform() : &sim_platform();
+}
+
+/// What makes stored speeds stale, besides the devices themselves.
+std::string describe_host() {
+  std::ifstream file("/proc/cpuinfo");
+  std::string line;
+  while (std::getline(file, line) && !line.starts_with("model name")) continue;
+  return "speeds 1, PyTorch " TORCH_VERSION ", instruction set " +
+         std::to_string(static_cast<int>(kernels::best_isa())) + ", " + line;
+}
+
+}  // namespace
+
+Hardware::Hardware(const Config& config, const std::function<void(std::string)>& doing) {
+  const c10::InferenceMode plain;
+  doing("opening the devices");
+  open_devices(config);
+  const std::vector<int64_t> caps = config.caps(devices_.size());
+  // A cap for each device means nothing unless each has memory of its own.
+  machine_.shared_memory = config.memory.empty() && std::ranges::count(platforms_, nullptr) == size();
+  for (int from = kHost; from < size() && !machine_.shared_memory; ++from) {
+    for (const auto& to : devices_) links_.emplace_back(from == kHost ? nullptr : devices_[from], to);
+  }
+  check_links(config, doing);
+  doing("measuring the devices' speeds");
+  measure();
+  set_budgets(caps);
+}
+
+std::vector<int> Hardware::indices_of(const Platform& platform) const {
+  std::set<int> indices;
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    if (platforms_[i] == &platform) indices.insert(specs_[i].index);
+  }
+  return {indices.begin(), indices.end()};
+}
+
+void Hardware::open_devices(const Config& config) {
+  specs_ = config.devices;
+  for (int index = 0; config.devices.empty() && index < std::min(visible_gpus(), kMaxDevices); ++index) {
+    specs_.push_back({DeviceKind::kCuda, index});
+  }
+  std::vector<CoreGroup> groups = core_groups(static_cast<int>(specs_.size()));
+  specs_.resize(groups.size());
+  for (const DeviceSpec& spec : specs_) platforms_.push_back(platform_of(spec.kind));
+  for (Platform* platform : std::set(platforms_.begin(), platforms_.end())) {
+    if (platform != nullptr) platform->open(indices_of(*platform), config);
+  }
+  int cpus = 0;
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    Platform* platform = platforms_[i];
+    const bool on_host = platform == nullptr || platform->computes_on_host();
+    identities_.push_back((platform != nullptr ? platform->identity(specs_[i].index) : "cpu") +
+                          (on_host ? " of " + std::to_string(groups[i].threads) + " threads" : ""));
+    // A GPU's worker mostly waits, so the scheduler may move it out of the way of data loaders.
+    if (!on_host) groups[i].cpus.clear();
+    devices_.push_back(platform != nullptr ? make_accelerator(*platform, specs_[i].index, groups[i])
+                                           : make_cpu_device(cpus++, groups[i]));
+    reading_streams_.push_back(side_stream(*devices_.back()));
+    machine_.devices.push_back({.name = devices_.back()->name(), .accelerator = platform != nullptr});
+  }
+}
+
+void Hardware::check_links(const Config& config, const std::function<void(std::string)>& doing) {
+  std::map<const Platform*, Topology> topologies;
+  std::map<std::tuple<const Platform*, int, int>, Verdict> verdicts;
+  std::vector<std::string> untried;
+  for (int from = 0; from < size() && !machine_.shared_memory; ++from) {
+    for (int to = 0; to < size(); ++to) {
+      if (!link(from, to).can_be_direct()) continue;
+      const Platform& platform = *platforms_[from];
+      if (!topologies.contains(&platform)) topologies[&platform] = platform.topology(indices_of(platform));
+      const Topology& topology = topologies[&platform];
+      const auto [known, is_new] =
+          verdicts.try_emplace({&platform, specs_[from].index, specs_[to].index}, Verdict::kUnwanted);
+      Verdict& verdict = known->second;
+      if (is_new && config.direct_links) {
+        const std::string name = name_of_link(from, to);
+        doing("checking the link from " + name + ". If that is what hangs, set TUTTI_LINKS=host");
+        const bool safe = topology.may_probe(specs_[from].index, specs_[to].index);
+        verdict = safe ? probe(devices_[from], devices_[to], config.timeout_seconds) : Verdict::kUntried;
+        if (!safe)
+          untried.push_back(name);
+        else if (verdict != Verdict::kGood)
+          warnings_.push_back(link_warning(verdict, {&name, 1}, topology.iommu));
+      }
+      if (verdict != Verdict::kGood) link(from, to).avoid_direct_copies();
+      reports_.push_back({from, to, verdict});
+    }
+  }
+  if (!untried.empty()) warnings_.push_back(link_warning(Verdict::kUntried, untried, Iommu::kTranslating));
+}
+
+void Hardware::measure() {
+  const std::string host = describe_host();
+  // Devices with one identity are equal. No more of them are measured than can work at once.
+  const size_t cores = core_groups(1).front().threads;
+  std::map<std::string, std::vector<std::shared_ptr<Device>>> kinds;
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    if (kinds[identities_[i]].size() < cores) kinds[identities_[i]].push_back(devices_[i]);
+  }
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    const auto& equals = kinds[identities_[i]];
+    const std::string key = host + ", " + std::to_string(equals.size()) + " x " + identities_[i];
+    const std::vector<double> figures = cached_figures(cache_folder(), key, kSpeedFields.size(), [&] {
+      std::vector<double> means(kSpeedFields.size());
+      for (const Speeds& speeds : measure_devices(equals)) {
+        for (size_t f = 0; f < means.size(); ++f)
+          means[f] += speeds.*kSpeedFields[f] / static_cast<double>(equals.size());
+      }
+      return means;
+    });
+    Speeds& speeds = machine_.devices[i].speeds;
+    for (size_t f = 0; f < figures.size(); ++f) speeds.*kSpeedFields[f] = figures[f];
+    for (size_t other = 0; other < i; ++other) {
+      const Speeds& theirs = machine_.devices[other].speeds;
+      const auto [slower, faster] = std::minmax(speeds.product, theirs.product);
+      if (platforms_[other] == platforms_[i] && faster < kAlike * slower) speeds = theirs;
+    }
+  }
+
+  machine_.links.resize((devices_.size() + 1) * devices_.size());
+  std::map<std::string, LinkSpeed> known;
+  for (int from = kHost; from < size() && !machine_.shared_memory; ++from) {
+    for (int to = 0; to < size(); ++to) {
+      if (from == to) continue;
+      const std::string key = host + ", " + (from == kHost ? "the host" : identities_[from]) + " to " +
+                              identities_[to] + (link(from, to).is_direct() ? ", direct" : "");
+      if (!known.contains(key)) {
+        const std::vector<double> figures = cached_figures(cache_folder(), key, 2, [&] {
+          const LinkSpeed speed =
+              measure_link(link(from, to), from == kHost ? nullptr : devices_[from].get(), *devices_[to]);
+          return std::vector{speed.bytes_per_second, speed.latency};
+        });
+        known[key] = {figures[0], std::max(figures[1], LinkSpeed().latency)};
+      }
+      machine_.link(from, to) = known[key];
+    }
+  }
+}
+
+void Hardware::set_budgets(const std::vector<int64_t>& caps) {
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    int64_t sharers = 0;
+    int64_t total = 0;
+    for (size_t other = 0; other < specs_.size(); ++other) {
+      if (specs_[other] != specs_[i]) continue;
+      ++sharers;
+      total += caps[other];
+    }
+    int64_t& memory = machine_.devices[i].memory;
+    if (platforms_[i] == nullptr) {
+      memory = caps[i] > 0 ? caps[i] : host_memory() / sharers;
+      continue;
+    }
+    const auto budget = static_cast<double>(platforms_[i]->budget(specs_[i].index, total));
+    memory = static_cast<int64_t>(total > 0 ? budget * static_cast<double>(caps[i]) / static_cast<double>(total)
+                                            : budget / static_cast<double>(sharers));
+  }
+}
+
+std::string Hardware::name_of_link(int from, int to) const {
+  return (from == kHost ? "the host" : devices_[from]->name()) + " to " + devices_[to]->name();
+}
+
+void Hardware::graph_finished() const {
+  for (auto platform = platforms_.begin(); platform != platforms_.end(); ++platform) {
+    if (*platform != nullptr && std::find(platforms_.begin(), platform, *platform) == platform)
+      (*platform)->graph_finished();
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,65 @@
+// A pool's devices and links: opened, checked and measured.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "devices/link.h"
+#include "devices/link_check.h"
+#include "plan/machine.h"
+
+namespace tutti {
+
+/// Any thread may use it. It changes no more once it is made, except that a link may stop being direct.
+class Hardware {
+ public:
+  /// Opens the devices that `config` lists, or the machine's own, on the calling thread. It tells `doing` what it is
+  /// about to do, which may hang if a driver does. Throws `DeviceError` if a device is missing.
+  Hardware(const Config& config, const std::function<void(std::string)>& doing);
+
+  int size() const { return static_cast<int>(devices_.size()); }
+  Device& device(int index) const { return *devices_[index]; }
+
+  /// `from` may be `kHost`. There are no links if the machine's memory is shared.
+  Link& link(int from, int to) { return links_[(from - kHost) * devices_.size() + to]; }
+
+  /// The stream for reading an accelerator's finished values, which waits for none of its work.
+  const c10::Stream& reading_stream(int index) const { return *reading_streams_[index]; }
+
+  const Machine& machine() const { return machine_; }
+
+  /// One for each direction of each pair of accelerators.
+  const std::vector<LinkReport>& reports() const { return reports_; }
+
+  /// One for each bad link, or for all that were not tried.
+  const std::vector<std::string>& warnings() const { return warnings_; }
+
+  /// `cuda:1 to cuda:0`
+  std::string name_of_link(int from, int to) const;
+
+  void graph_finished() const;
+
+ private:
+  void open_devices(const Config& config);
+  void check_links(const Config& config, const std::function<void(std::string)>& doing);
+  void measure();
+  void set_budgets(const std::vector<int64_t>& caps);
+  std::vector<int> indices_of(const Platform& platform) const;
+
+  std::vector<DeviceSpec> specs_;
+  /// For each device; null for a CPU.
+  std::vector<Platform*> platforms_;
+  /// What decides each one's speed.
+  std::vector<std::string> identities_;
+  std::vector<std::shared_ptr<Device>> devices_;
+  std::vector<std::optional<c10::Stream>> reading_streams_;
+  std::deque<Link> links_;
+  Machine machine_;
+  std::vector<LinkReport> reports_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace tutti

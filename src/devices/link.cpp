@@ -1,0 +1,117 @@
+#include "devices/link.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace tutti {
+namespace {
+
+using at::Tensor;
+
+constexpr int64_t kSampleElements = 64;
+
+std::vector<int64_t> dense_strides_of(const Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() ? tensor.strides().vec()
+                                               : at::infer_dense_strides(tensor.sizes(), tensor.strides());
+}
+
+Tensor pinned_like(const Device& device, const Tensor& tensor) {
+  return at::detail::empty_strided_generic(tensor.sizes(), dense_strides_of(tensor), device.pinned_allocator(),
+                                           c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.scalar_type());
+}
+
+Tensor empty_like_on(const Device& device, const Tensor& tensor) {
+  return at::empty_strided(tensor.sizes(), dense_strides_of(tensor), tensor.options().device(device.place()));
+}
+
+/// On the current stream. The host's allocator keeps pinned memory from reuse until its copies are done.
+Tensor to_pinned(const Device& device, const Tensor& tensor) { return pinned_like(device, tensor).copy_(tensor, true); }
+
+Tensor sample_of(const Device& device, const Tensor& dense) {
+  const int64_t count = std::min(dense.numel(), kSampleElements);
+  return to_pinned(device, dense.as_strided({count}, {1}, dense.storage_offset() + dense.numel() - count));
+}
+
+/// The allocator then doesn't hand the memory out again before the stream is through with it.
+void announce_use(const Tensor& tensor, const c10::Stream& stream) {
+  c10::impl::VirtualGuardImpl(stream.device_type()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+}
+
+}  // namespace
+
+std::optional<c10::Stream> side_stream(const Device& device, bool urgent) {
+  if (!device.stream()) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(device.place().type()).getStreamFromGlobalPool(device.place(), urgent);
+}
+
+Arrival download(const Device& device, const Tensor& tensor, const c10::Stream& stream) {
+  const c10::StreamGuard current(stream);
+  const Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.clone();
+  Tensor pinned = to_pinned(device, dense);
+  announce_use(dense, stream);
+  return {.tensor = std::move(pinned), .done = Fence::after(stream)};
+}
+
+Tensor put(const Device& device, const Tensor& tensor) {
+  if (!device.stream()) return empty_like_on(device, tensor).copy_(tensor);
+  const Tensor pinned = pinned_like(device, tensor).copy_(tensor);
+  return empty_like_on(device, pinned).copy_(pinned, true);
+}
+
+Link::Link(std::shared_ptr<Device> from, std::shared_ptr<Device> to, bool urgent)
+    : from_(std::move(from)), to_(std::move(to)), in_(side_stream(*to_, urgent)), direct_(can_be_direct()) {
+  // A copy within one accelerator runs on its one current stream.
+  if (from_) out_ = from_->place() == to_->place() ? in_ : side_stream(*from_, urgent);
+}
+
+bool Link::can_be_direct() const {
+  return from_ && to_->stream() && from_->place().type() == to_->place().type() && from_->place() != to_->place();
+}
+
+/// The memory is the copy stream's, so the upload need not wait for kernels that used it before.
+Arrival Link::upload(const Tensor& tensor) const {
+  const c10::StreamGuard current(*in_);
+  Tensor copy = put(*to_, tensor);
+  announce_use(copy, *to_->stream());
+  return {.tensor = std::move(copy), .done = Fence::after(*in_)};
+}
+
+// Between two accelerators:
+//
+//   source's kernels        ── make ──┬────────────────────────┬─ release ──
+//   out                         ready └──┬─ copy ─┬            │
+//   in                           room ┌──┘        └─┬─ done ───┘
+//   destination's kernels   ──────────┴─────────────┴─ use ──
+//
+// PyTorch runs the copy on the source's current stream, between barriers with the destination's. Were those the
+// kernels' streams, a pipeline would run serially.
+Arrival Link::carry(const Tensor& tensor, const Fence& ready, bool with_sample) const {
+  if (!out_) return in_ ? upload(tensor) : Arrival{put(*to_, tensor)};
+  ready.hold_back(*out_);
+  if (!in_) {
+    const Arrival pinned = download(*from_, tensor, *out_);
+    pinned.done.wait();
+    return {put(*to_, pinned.tensor)};
+  }
+  Arrival arrival{.tensor = empty_like_on(*to_, tensor), .room = to_->mark()};
+  arrival.room.hold_back(*in_);
+  if (direct_ || out_ == in_) {
+    const c10::StreamGuard source(*out_);
+    const c10::StreamGuard destination(*in_);
+    if (with_sample) arrival.sent = sample_of(*from_, tensor);
+    arrival.tensor.copy_(tensor, true);
+    if (with_sample) arrival.received = sample_of(*to_, arrival.tensor);
+  } else {
+    const Arrival pinned = download(*from_, tensor, *out_);
+    pinned.done.hold_back(*in_);
+    const c10::StreamGuard destination(*in_);
+    arrival.tensor.copy_(pinned.tensor, true);
+  }
+  arrival.done = Fence::after(*in_);
+  return arrival;
+}
+
+}  // namespace tutti

@@ -1,0 +1,63 @@
+#include <dlfcn.h>
+
+#include <vector>
+
+#include "devices/platform.h"
+#include "sim/control.h"
+#include "tutti/error.h"
+
+namespace tutti {
+namespace {
+
+sim::Driver& load_driver() {
+  constexpr const char* kLibrary = "libtutti_sim.so";
+  void* library = dlopen((folder_of(reinterpret_cast<const void*>(&sim_platform)) + kLibrary).c_str(), RTLD_NOW);
+  // A program that has the engine linked in finds it on its own search path.
+  if (library == nullptr) library = dlopen(kLibrary, RTLD_NOW);
+  void* function = library != nullptr ? dlsym(library, sim::kDriverSymbol) : nullptr;
+  if (function == nullptr)
+    throw DeviceError(std::string("sim cannot be loaded: ") + dlerror() + ". Install tutti again.");
+  return *reinterpret_cast<sim::DriverFunction>(function)();
+}
+
+class SimPlatform final : public Platform {
+ public:
+  c10::DeviceType type() const override { return sim::kType; }
+  std::string name(int index) const override { return "sim:" + std::to_string(index); }
+
+  void open(std::span<const int> indices, const Config& config) override {
+    for (const int index : indices) driver_.set_capacity(index, 0);
+    std::vector<sim::LinkFault> faults;
+    faults.reserve(config.sim_faults.size());
+    for (const SimFault& fault : config.sim_faults) {
+      faults.push_back({static_cast<sim::LinkFault::Kind>(fault.kind), fault.from, fault.to, fault.after_graphs});
+    }
+    driver_.set_link_faults(faults.data(), static_cast<int>(faults.size()));
+  }
+
+  std::string identity(int /*index*/) const override { return "sim"; }
+  Topology topology(std::span<const int> /*indices*/) const override { return {}; }
+
+  int64_t budget(int index, int64_t cap) override {
+    // For the small temporaries that plans don't count.
+    constexpr int64_t kSpareShare = 64;
+    driver_.set_capacity(index, cap);
+    return cap > 0 ? cap - cap / kSpareShare : host_memory();
+  }
+
+  c10::Allocator* pinned_allocator() const override { return driver_.pinned_allocator(); }
+  bool computes_on_host() const override { return true; }
+  void graph_finished() override { driver_.count_graph(); }
+
+ private:
+  sim::Driver& driver_ = load_driver();
+};
+
+}  // namespace
+
+Platform& sim_platform() {
+  static auto* const platform = new SimPlatform;
+  return *platform;
+}
+
+}  // namespace tutti

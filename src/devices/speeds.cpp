@@ -1,0 +1,142 @@
+#include "devices/speeds.h"
+
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <barrier>
+#include <chrono>
+#include <cmath>
+#include <future>
+
+namespace tutti {
+namespace {
+
+using at::Tensor;
+using Trial = std::function<void()>;
+
+constexpr int kTrials = 4;
+/// A trial grows until it takes this long, or this much memory.
+constexpr double kLeastSeconds = 2e-3;
+constexpr int64_t kLargestScale = 256;
+
+double seconds_of(const Trial& trial) {
+  const auto start = std::chrono::steady_clock::now();
+  trial();
+  return std::max(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), 1e-8);
+}
+
+/// After one run that warms up. Whatever else the machine does can only make a trial slower.
+double best_of(const Trial& trial) {
+  trial();
+  double best = INFINITY;
+  for (int i = 0; i < kTrials; ++i) best = std::min(best, seconds_of(trial));
+  return best;
+}
+
+class Bench {
+ public:
+  Bench(Device& device, std::barrier<>& together) : device_(device), together_(together) {}
+
+  Speeds run() {
+    constexpr int64_t kOps = 50;
+    constexpr int64_t kCachedFloats = int64_t{1} << 15;
+    constexpr int64_t kUncachedFloats = int64_t{1} << 23;
+    Speeds speeds;
+    const Tensor tiny = filled({4});
+    speeds.op_seconds = 2 * timed([&] { repeat(kOps, [&] { tiny.add(tiny); }); }) / kOps;
+    speeds.memory = 12 * rate(kUncachedFloats, [&](int64_t scale) { return adding(kUncachedFloats * scale, 1); }, 16);
+    speeds.cache = device_.stream() ? speeds.memory : 12 * kOps * kCachedFloats / timed(adding(kCachedFloats, kOps));
+    speeds.pass = speeds.cache / 8;
+    speeds.product = rate(2.0 * 256 * 768 * 768, [&](int64_t scale) { return multiplying(256 * scale, 768); });
+    speeds.convolution = rate(6.0 * 2 * 64 * 64 * 9 * 28 * 28, [&](int64_t scale) { return convolving(2 * scale); });
+    speeds.attention = speeds.product / 2;
+    return speeds;
+  }
+
+ private:
+  Tensor filled(at::IntArrayRef shape) const {
+    return at::empty(shape, at::TensorOptions(device_.place()).dtype(at::kFloat)).fill_(0.5);
+  }
+
+  static void repeat(int64_t times, const Trial& trial) {
+    for (int64_t i = 0; i < times; ++i) trial();
+  }
+
+  Trial adding(int64_t count, int64_t times) const {
+    return [times, a = filled({count}), b = filled({count})] { repeat(times, [&] { a.add_(b); }); };
+  }
+
+  Trial multiplying(int64_t rows, int64_t width) const {
+    return [own = !device_.stream(), a = filled({rows, width}), b = filled({width, width})] {
+      if (!own || !multiply(a, b, {}).defined()) at::mm(a, b);
+    };
+  }
+
+  Trial convolving(int64_t batch) const {
+    return [x = filled({batch, 64, 28, 28}), w = filled({64, 64, 3, 3})] {
+      const Tensor y = at::convolution(x, w, {}, {1, 1}, {1, 1}, {1, 1}, false, {0, 0}, 1);
+      at::convolution_backward(y, x, w, {}, {1, 1}, {1, 1}, {1, 1}, false, {0, 0}, 1, {true, true, false});
+    };
+  }
+
+  double timed(const Trial& trial, bool in_step = true) {
+    if (in_step) together_.arrive_and_wait();
+    return best_of([&] {
+      trial();
+      device_.mark().wait();
+    });
+  }
+
+  /// `work` is that of the trial at scale 1.
+  double rate(double work, const std::function<Trial(int64_t)>& trial_at, int64_t largest = kLargestScale) {
+    for (int64_t scale = 1;; scale *= 4) {
+      const double seconds = timed(trial_at(scale), scale == 1);
+      if (seconds >= kLeastSeconds || scale >= largest) return work * static_cast<double>(scale) / seconds;
+    }
+  }
+
+  Device& device_;
+  std::barrier<>& together_;
+};
+
+}  // namespace
+
+std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> devices) {
+  std::barrier together(std::ssize(devices));
+  std::vector<std::future<Speeds>> futures;
+  futures.reserve(devices.size());
+  for (const auto& device : devices) {
+    futures.push_back(std::async(std::launch::async, [&] {
+      // One that fails must not leave the others waiting.
+      const auto leave = [](std::barrier<>* barrier) { barrier->arrive_and_drop(); };
+      const std::unique_ptr<std::barrier<>, decltype(leave)> member(&together);
+      const c10::InferenceMode plain;
+      Speeds speeds;
+      device->serve([&] { speeds = Bench(*device, together).run(); });
+      return speeds;
+    }));
+  }
+  std::vector<Speeds> speeds;
+  speeds.reserve(futures.size());
+  for (std::future<Speeds>& future : futures) speeds.push_back(future.get());
+  return speeds;
+}
+
+LinkSpeed measure_link(const Link& link, Device* from, Device& to) {
+  constexpr int64_t kLargeBytes = int64_t{4} << 20;
+  const auto seconds_for = [&](int64_t bytes) {
+    Tensor source = at::empty({bytes}, at::kByte).zero_();
+    if (from != nullptr) from->visit([&] { source = put(*from, source); });
+    if (from != nullptr) from->mark().wait();
+    return best_of([&] { to.visit([&] { link.carry(source, {}).done.wait(); }); });
+  };
+  const double latency = seconds_for(64);
+  const double large = seconds_for(kLargeBytes);
+  return {kLargeBytes / std::max(large - latency, large / 2), latency};
+}
+
+}  // namespace tutti

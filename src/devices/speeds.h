@@ -1,0 +1,19 @@
+// Short benchmarks of devices and links, for the planner's cost model.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "devices/link.h"
+#include "plan/machine.h"
+
+namespace tutti {
+
+/// Measures the devices while all of them work, as in a step. Takes a few tenths of a second.
+std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> devices);
+
+/// `from` is null for the host.
+LinkSpeed measure_link(const Link& link, Device* from, Device& to);
+
+}  // namespace tutti

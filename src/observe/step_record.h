@@ -1,0 +1,36 @@
+// A run that is over, as `explain`, `trace` and `report` see it.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace tutti {
+
+struct StepRecord {
+  /// From the start of the run, which an upload may precede. On an accelerator, these are the times at which the worker
+  /// queued the node's work.
+  struct Span {
+    double begin = 0;
+    double end = 0;
+  };
+
+  struct Parameter {
+    /// Among the problem's inputs.
+    int input = 0;
+    Type type;
+    const void* storage = nullptr;
+    /// Empty if it is not known.
+    std::string name{};
+  };
+
+  std::shared_ptr<const Plan> plan;
+  double seconds = 0;
+  /// One for each node of the plan's program.
+  std::vector<Span> spans;
+  std::vector<Parameter> parameters;
+};
+
+}  // namespace tutti

@@ -1,0 +1,46 @@
+#include "plan/draft.h"
+
+#include <algorithm>
+
+#include "plan/chains.h"
+#include "plan/fuse.h"
+#include "plan/lower.h"
+#include "plan/memory.h"
+#include "plan/order.h"
+#include "plan/simulate.h"
+
+namespace tutti {
+
+Draft::Draft(const Problem& problem, const Analysis& analysis, const Splits& splits, const Layers* layers,
+             const Recipe& recipe)
+    : placement_(place_nodes(problem, analysis, splits, layers, recipe, table_)),
+      spreads_(problem, analysis, placement_, table_) {
+  const std::vector<Effort> efforts = efforts_of(spreads_);
+  schedule_ = schedule(analysis, placement_, efforts);
+  least_bytes_ = least_memory(spreads_, efforts, schedule_.order);
+}
+
+Plan Draft::finish() const {
+  const Problem& problem = spreads_.problem;
+  const Machine& machine = problem.machine;
+  Plan plan = lower(spreads_, schedule_.order);
+  plan.strategy = placement_.strategy;
+  plan.recipe = placement_.recipe;
+  plan.recipe.rounds = placement_.rounds;
+  if (!machine.shared_memory && !plan.recipe.frugal) {
+    send_early(plan.program);
+    overlap_transfers(plan.program, machine);
+  }
+  fuse(plan.program, machine);
+  if (!machine.shared_memory) batch_chains(plan.program, plan.recipe.frugal);
+  send_early(plan.program);
+  separate_outputs(problem, plan);
+  if (!machine.shared_memory) add_releases(problem, plan);
+  verify(plan.program);
+  plan.steps.resize(plan.program.nodes.size());
+  add_waits(plan, plan_reuse(problem, plan), machine);
+  plan.forecast = simulate(problem, plan);
+  return plan;
+}
+
+}  // namespace tutti

@@ -1,0 +1,63 @@
+// A pool as the planner sees it: how much each device holds, and how fast it and its links are.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace tutti {
+
+/// Rates are for one device while all the others work too. The defaults are those of a typical core.
+struct Speeds {
+  /// In floating-point operations a second, for float32.
+  double product = 6e10;
+  double convolution = 6e10;
+  double attention = 3e10;
+  double pass = 8e9;
+  /// In bytes a second, for tensors that fit the caches and for those that don't.
+  double cache = 4e10;
+  double memory = 1.5e10;
+  /// The least that a kernel takes.
+  double op_seconds = 3e-6;
+
+  /// The time of a node that reads and writes `bytes` in all.
+  double seconds(Work work, double flops, double bytes) const;
+
+  bool operator==(const Speeds&) const = default;
+};
+
+struct LinkSpeed {
+  double bytes_per_second = 1e10;
+  /// From the end of one device's op to the start of another's that waits for it.
+  double latency = 1e-5;
+
+  double seconds(double bytes) const { return latency + bytes / bytes_per_second; }
+};
+
+struct Machine {
+  struct Device {
+    std::string name;
+    int64_t memory = int64_t{1} << 50;
+    Speeds speeds{};
+    /// It runs ATen's kernels only, and no formulas.
+    bool accelerator = false;
+  };
+
+  std::vector<Device> devices;
+  /// The devices and the host have one memory, so a transfer is a pointer.
+  bool shared_memory = true;
+  /// For each source, the host first, its link to each device.
+  std::vector<LinkSpeed> links;
+
+  /// Equal devices with equal links.
+  static Machine uniform(int count, const Device& device, const LinkSpeed& link);
+  static Machine of_cpus(int count) { return uniform(count, {.name = "cpu"}, {}); }
+
+  int size() const { return static_cast<int>(devices.size()); }
+  LinkSpeed& link(int from, int to) { return links[(from - kHost) * devices.size() + to]; }
+  const LinkSpeed& link(int from, int to) const { return links[(from - kHost) * devices.size() + to]; }
+};
+
+}  // namespace tutti

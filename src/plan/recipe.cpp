@@ -1,0 +1,21 @@
+#include "plan/recipe.h"
+
+namespace tutti {
+
+std::string to_text(const Recipe& recipe, int devices) {
+  std::string text = "single";
+  if (recipe.stages > 1) {
+    text = "pipeline of " + std::to_string(recipe.stages) + " stages";
+    const int replicas = devices / recipe.stages;
+    if (replicas > 1 && devices % recipe.stages == 0) text += " x " + std::to_string(replicas) + " replicas";
+  } else if (recipe.stages == 1) {
+    text = recipe.cuts == Recipe::Cuts::kWeights ? "tensor" : "data";
+  }
+  if (recipe.rounds > 1) text += ", " + std::to_string(recipe.rounds) + " micro-batches";
+  if (recipe.frugal) text += ", sparing memory";
+  if (recipe.recomputes) text += ", recomputing";
+  if (recipe.moves_inputs) text += ", moving its state first";
+  return text;
+}
+
+}  // namespace tutti

@@ -1,0 +1,222 @@
+#include "plan/simulate.h"
+
+#include <algorithm>
+
+#include "plan/chains.h"
+#include "rules/table.h"
+
+namespace tutti {
+namespace {
+
+constexpr size_t kLargestShown = 4;
+
+/// Follows every buffer from the node that allocates it to the last that needs it.
+class MemoryWalk {
+ public:
+  MemoryWalk(const Problem& problem, const Plan& plan, Forecast& forecast)
+      : plan_(plan),
+        program_(plan.program),
+        shared_(problem.machine.shared_memory),
+        forecast_(forecast),
+        values_(program_.values.size()),
+        used_(problem.machine.size()) {
+    for (const Node& node : program_.nodes) {
+      for (const ValueId input : node.inputs) ++values_[input].uses;
+    }
+    for (const ValueId output : program_.outputs) ++values_[output].uses;
+    const std::vector<int> replacements = problem.replacements();
+    auto part = program_.inputs.begin();
+    for (size_t i = 0; i < problem.inputs.size(); ++i) {
+      for (const Share& share : plan.input_layouts[i].shares) {
+        // The old value of what is replaced is kept, in case the run fails.
+        if (!problem.inputs[i].donated || replacements[i] >= 0) ++values_[*part].uses;
+        allocate(*part++, share.device, -1);
+      }
+    }
+    for (int device = 0; device < std::ssize(used_); ++device) forecast.devices[device].peak_bytes = used_[device];
+  }
+
+  /// Returns the bytes that the node reads and writes.
+  double visit(int n) {
+    const Node& node = program_.nodes[n];
+    const std::vector<Step::Reuse>& reuses = plan_.steps[n].reuses;
+    int64_t moved = 0;
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      const ValueId output = node.outputs[i];
+      if (output == kNoValue) continue;
+      if (!reuses.empty() && reuses[i].operand >= 0) {
+        alias(output, node.inputs[reuses[i].operand]);
+      } else if (node.work == Work::kNone && !copies(node)) {
+        alias(output, node.inputs.front());
+        values_[output].dense = stays_dense(node);
+        continue;
+      } else {
+        allocate(output, node.device, n);
+      }
+      moved += program_.values[output].bytes();
+    }
+    if (node.device != kHost) {
+      Forecast::Device& device = forecast_.devices[node.device];
+      if (const int64_t now = used_[node.device] + scratch_of(node); now > device.peak_bytes) {
+        device.peak_bytes = now;
+        device.peak_node = n;
+      }
+    }
+    for (const ValueId input : node.inputs) {
+      if (moved > 0)
+        moved += std::min(program_.values[input].bytes(), shared_ ? INT64_MAX : size_of(values_[input].buffer));
+      if (--values_[input].uses == 0) drop(input, n);
+    }
+    for (const ValueId output : node.outputs) {
+      if (output != kNoValue && values_[output].uses == 0) drop(output, n);
+    }
+    return static_cast<double>(moved);
+  }
+
+  void name_the_largest() {
+    for (ValueId buffer = 0; buffer < std::ssize(values_); ++buffer) {
+      const Value& value = values_[buffer];
+      if (value.buffer != buffer || value.device == kHost) continue;
+      Forecast::Device& device = forecast_.devices[value.device];
+      if (value.born > device.peak_node || value.freed < device.peak_node) continue;
+      const auto smaller = [&](const Forecast::Tensor& other) { return other.type.bytes() < size_of(buffer); };
+      const auto place = std::ranges::find_if(device.largest, smaller);
+      if (place == device.largest.end() && device.largest.size() == kLargestShown) continue;
+      device.largest.insert(place, {program_.values[buffer], value.born < 0 ? "" : op_of(program_.nodes[value.born])});
+      if (device.largest.size() > kLargestShown) device.largest.pop_back();
+    }
+  }
+
+ private:
+  struct Value {
+    int uses = 0;
+    /// The value that its memory was allocated for, which the fields from `holders` on describe.
+    ValueId buffer = kNoValue;
+    bool dense = true;
+    int holders = 0;
+    int device = 0;
+    int born = 0;
+    int freed = INT32_MAX;
+  };
+
+  int64_t size_of(ValueId buffer) const { return program_.values[buffer].bytes(); }
+
+  void allocate(ValueId value, int device, int node) {
+    values_[value].buffer = value;
+    values_[value].holders = 1;
+    values_[value].device = device;
+    values_[value].born = node;
+    if (device != kHost) used_[device] += size_of(value);
+  }
+
+  void alias(ValueId value, ValueId of) { ++values_[values_[value].buffer = values_[of].buffer].holders; }
+
+  void drop(ValueId value, int node) {
+    const ValueId buffer = values_[value].buffer;
+    if (--values_[buffer].holders > 0) return;
+    values_[buffer].freed = node;
+    if (values_[buffer].device != kHost) used_[values_[buffer].device] -= size_of(buffer);
+  }
+
+  bool copies(const Node& node) const {
+    if (node.op == ops::kTransfer) return !shared_;
+    if (node.op == ops::kTake) return cut_of(node).outer > 1;
+    return node.op == ops::kPack && !values_[node.inputs.front()].dense;
+  }
+
+  bool stays_dense(const Node& node) const {
+    const ValueId source = node.inputs.front();
+    if (!values_[source].dense || node.op == ops::kSlice || node.op == ops::kExpand) return false;
+    return node.op != ops::kTake || is_contiguous(program_.values[source], cut_of(node));
+  }
+
+  int64_t scratch_of(const Node& node) const {
+    if (node.work == Work::kNone) return 0;
+    int64_t bytes = 0;
+    if (node.op == ops::kChain) {
+      const Chain& chain = chain_in(node);
+      for (size_t i = 0; i < node.outputs.size(); i += chain.outputs.size()) bytes += size_of(node.outputs[i]);
+      return bytes * temporaries_of(chain);
+    }
+    const Rule* rule = find_rule(node.op);
+    if (rule == nullptr) return 0;
+    if (rule->needs_scratch) bytes = size_of(node.inputs.front());
+    for (const ValueId input : node.inputs) {
+      if (!rule->any_strides && !values_[input].dense && program_.values[input].dense) bytes += size_of(input);
+    }
+    return bytes;
+  }
+
+  const Plan& plan_;
+  const Graph& program_;
+  bool shared_;
+  Forecast& forecast_;
+  std::vector<Value> values_;
+  std::vector<int64_t> used_;
+};
+
+/// A chain makes a pass over its tensors for each of its ops.
+double seconds_of(const Node& node, double bytes, const Graph& program, const Speeds& speeds) {
+  if (node.op != ops::kChain)
+    return speeds.seconds(node.work == Work::kNone && bytes > 0 ? Work::kPass : node.work, node.flops, bytes);
+  const Chain& chain = chain_in(node);
+  double passes = 0;
+  for (const Chain::Link& link : chain.links) passes += static_cast<double>(link.node.inputs.size() + 1);
+  const auto item = static_cast<double>(item_size(program.values[node.outputs.front()].dtype));
+  const auto links = static_cast<double>(chain.links.size());
+  return links * speeds.seconds(Work::kPass, node.flops / links, node.flops / links * item * passes / links);
+}
+
+}  // namespace
+
+std::string largest_text(const std::vector<Forecast::Tensor>& tensors) {
+  std::string text;
+  for (const Forecast::Tensor& tensor : tensors) {
+    text += (text.empty() ? " The largest tensors are " : ", ") + to_text(tensor.type) + " (" +
+            bytes_text(tensor.type.bytes()) + (tensor.op.empty() ? ")" : ", from " + tensor.op + ")");
+  }
+  return text.empty() ? text : text + ".";
+}
+
+Forecast simulate(const Problem& problem, const Plan& plan) {
+  const Machine& machine = problem.machine;
+  const std::vector<Node>& nodes = plan.program.nodes;
+  Forecast forecast{.devices = std::vector<Forecast::Device>(machine.size())};
+  MemoryWalk memory(problem, plan, forecast);
+  std::vector<double> finish(nodes.size());
+  // When each device is free to compute, to send and to receive.
+  std::vector<double> computing(machine.size());
+  std::vector<double> sending(machine.size());
+  std::vector<double> receiving(machine.size());
+  for (int n = 0; n < std::ssize(nodes); ++n) {
+    const Node& node = nodes[n];
+    const Step& step = plan.steps[n];
+    const double bytes = memory.visit(n);
+    if (node.device == kHost) continue;
+    double start = computing[node.device];
+    for (const int other : step.fences) start = std::max(start, finish[other]);
+    for (size_t i = 0; i < step.waits.size() && machine.shared_memory; ++i) {
+      const auto [device, count] = step.waits[i];
+      start = std::max(start, finish[plan.streams[device][count - 1]] + machine.link(device, node.device).latency);
+    }
+    const Speeds& speeds = machine.devices[node.device].speeds;
+    if (!machine.shared_memory && node.op == ops::kTransfer) {
+      // Only the time on the wire keeps the next copy waiting.
+      const LinkSpeed& link = machine.link(step.sender, node.device);
+      start = std::max({start, receiving[node.device], step.sender == kHost ? 0 : sending[step.sender]});
+      finish[n] = start + link.seconds(static_cast<double>(plan.program.values[node.outputs.front()].bytes()));
+      receiving[node.device] = finish[n] - link.latency;
+      if (step.sender != kHost) sending[step.sender] = receiving[node.device];
+      computing[node.device] += speeds.op_seconds;
+    } else {
+      const double seconds = seconds_of(node, bytes, plan.program, speeds);
+      forecast.devices[node.device].busy_seconds += seconds;
+      finish[n] = computing[node.device] = start + seconds;
+    }
+    forecast.seconds = std::max(forecast.seconds, finish[n]);
+  }
+  memory.name_the_largest();
+  return forecast;
+}
+
+}  // namespace tutti

@@ -1,0 +1,225 @@
+#include "plan/supply.h"
+
+#include <algorithm>
+
+#include "rules/table.h"
+
+namespace tutti {
+
+Supply::Supply(const Spreads& spreads, Graph& program)
+    : spreads_(spreads),
+      analysis_(spreads.analysis),
+      graph_(analysis_.graph),
+      program_(program),
+      shared_memory_(spreads.problem.machine.shared_memory),
+      values_(graph_.values.size()) {}
+
+ValueId Supply::new_part(Type type, int device) {
+  const ValueId part = program_.add_value(std::move(type));
+  parts_.push_back({device, part});
+  return part;
+}
+
+std::vector<ValueId>& Supply::parts(ValueId value) {
+  std::vector<ValueId>& parts = values_[value].parts;
+  if (parts.empty()) parts.assign(spreads_.of(value).shares->size(), kNoValue);
+  return parts;
+}
+
+void Supply::begin(const Origin& origin, int round) {
+  origin_ = origin;
+  round_ = round;
+}
+
+/// The view node that makes `value`, or -1.
+int Supply::view_of(ValueId value) const { return analysis_.base[value] != value ? analysis_.producer[value] : -1; }
+
+bool Supply::is_input(ValueId value) const { return analysis_.producer[analysis_.base[value]] < 0; }
+
+size_t Supply::nearest_copy(ValueId value, int device) const {
+  const Shares& shares = *spreads_.of(value).shares;
+  const auto own = std::ranges::find(shares, device, &Share::device);
+  return own != shares.end() ? own - shares.begin() : device % shares.size();
+}
+
+ValueId Supply::emit(Node node, std::vector<ValueId> inputs, Type type, int device, bool dense) {
+  const ValueId result = new_part(std::move(type), device);
+  if (!dense) parts_[result].packed = kNoValue;
+  node.inputs = std::move(inputs);
+  node.outputs = {result};
+  node.origin = origin_;
+  node.device = device;
+  program_.nodes.push_back(std::move(node));
+  return result;
+}
+
+ValueId Supply::emit_view(Node node, ValueId operand, Type type) {
+  const bool dense = parts_[operand].packed == operand && (node.op == ops::kPermute || node.op == ops::kReshape);
+  return emit(std::move(node), {operand}, std::move(type), parts_[operand].device, dense);
+}
+
+template <typename Make>
+ValueId Supply::remembered(ValueId value, const Cut& cut, const Share& share, bool may_forget, Make make) {
+  const bool forgets = may_forget && spreads_.placement.recipe.frugal;
+  const Request request{share, cut, forgets ? 2 * origin_.layer + (origin_.backward ? 1 : 0) : 0,
+                        forgets ? round_ : -1};
+  const auto found = values_[value].supplied.find(request);
+  if (found != values_[value].supplied.end()) return found->second;
+  const ValueId result = make();
+  values_[value].supplied.emplace(request, result);
+  return result;
+}
+
+Node Supply::localised(int index, const Axis& axis, const Share& share) const {
+  const Node& whole = graph_.nodes[index];
+  Node node{whole.op, whole.args};
+  const Signature& signature = *analysis_.signatures[index];
+  if (whole.inputs.empty() && find_rule(node.op)->positional) {
+    const Cut cut = signature.cut_of(signature.results.front().dims, axis).value();
+    const int64_t stride =
+        cut.inner * product(std::span(graph_.values[whole.outputs.front()].shape).subspan(cut.dim + 1));
+    node.set("window", Ints{stride, cut.size, share.begin, share.end - share.begin});
+  }
+  if (!signature.size_args.empty()) {
+    Signature local{
+        .factors = signature.factors, .operands = {}, .results = {}, .size_args = signature.size_args, .addend = {}};
+    local.factors[axis.factor].size = axis.outer * (share.end - share.begin) * axis.inner;
+    local.write_sizes(node);
+  }
+  return node;
+}
+
+ValueId Supply::part(ValueId value, size_t index) {
+  if (parts(value)[index] != kNoValue) return parts(value)[index];
+  const int view = view_of(value);
+  const Node& node = graph_.nodes[view];
+  const ValueId source = node.inputs.front();
+  const Spread& spread = spreads_.of(value);
+  const Share& share = (*spread.shares)[index];
+  if (const auto axis = spreads_.view_axis(view)) {
+    return parts(value)[index] = emit_view(localised(view, *axis, share), part(source, index),
+                                           piece_type(graph_.values[value], spread.cut, share));
+  }
+  const ValueId operand = spreads_.of(source).in_pieces() ? whole(source, share.device) : part(source, index);
+  return parts(value)[index] = emit_view(node, operand, graph_.values[value]);
+}
+
+ValueId Supply::whole(ValueId value, int device) {
+  const bool may_forget = is_input(value) || spreads_.of(analysis_.base[value]).in_pieces();
+  return remembered(value, {.dim = -1}, {.device = device}, may_forget, [&] {
+    const Type& type = graph_.values[value];
+    const Spread& where = spreads_.of(value);
+    // Moving a view's operand costs no more than moving the view, unless it is a slice, and others may need it too.
+    if (const int view = view_of(value); view >= 0) {
+      const ValueId source = graph_.nodes[view].inputs.front();
+      if (type.numel() >= graph_.values[source].numel() || (spreads_.of(source).in_pieces() && !where.in_pieces())) {
+        return emit_view(graph_.nodes[view], whole(source, device), type);
+      }
+    }
+    if (where.is_partial()) {
+      ValueId total = kNoValue;
+      for (size_t i = 0; i < where.shares->size(); ++i) total = accumulate(total, part(value, i), where.reduce, device);
+      return total;
+    }
+    if (!where.in_pieces()) return transfer(part(value, nearest_copy(value, device)), device);
+    values_[value].joined = true;
+    std::vector<ValueId> pieces(where.shares->size());
+    for (size_t i = 0; i < pieces.size(); ++i) pieces[i] = transfer(part(value, i), device);
+    return join(std::move(pieces), where.cut, type, device, !shared_memory_ || !is_input(value) || where.cut.outer > 1);
+  });
+}
+
+ValueId Supply::piece(ValueId value, const Cut& cut, const Share& share) {
+  const Spread& where = spreads_.of(value);
+  if (where.in_pieces() && where.cut == cut) {
+    const auto found = std::ranges::lower_bound(*where.shares, share.begin, {}, &Share::begin);
+    if (found != where.shares->end() && *found == share) return part(value, found - where.shares->begin());
+  }
+  return remembered(value, cut, share, is_input(value), [&] {
+    // A piece of a broadcast is a smaller broadcast.
+    if (const int view = view_of(value); view >= 0) {
+      const Signature& signature = *analysis_.signatures[view];
+      const auto axis = signature.axis_of(signature.results.front().dims, cut);
+      if (axis && !signature.cut_of(signature.operands.front(), *axis) && !(where.in_pieces() && where.cut == cut)) {
+        return emit_view(localised(view, *axis, share), whole(graph_.nodes[view].inputs.front(), share.device),
+                         piece_type(graph_.values[value], cut, share));
+      }
+    }
+    if (where.in_pieces()) return recut(value, cut, share);
+    if (!where.is_partial())
+      return transfer(take(part(value, nearest_copy(value, share.device)), cut, share), share.device);
+    ValueId total = kNoValue;
+    for (size_t i = 0; i < where.shares->size(); ++i) {
+      total = accumulate(total, take(part(value, i), cut, share), where.reduce, share.device);
+    }
+    return total;
+  });
+}
+
+/// A piece of a value that is in other pieces. Each of those sends only what it has of it.
+ValueId Supply::recut(ValueId value, const Cut& cut, const Share& share) {
+  const Spread& where = spreads_.of(value);
+  if (where.cut != cut && (where.cut.dim == cut.dim || (shared_memory_ && is_input(value)))) {
+    return take(whole(value, share.device), cut, share);
+  }
+  std::vector<ValueId> pieces;
+  Cut along = where.cut;
+  if (where.cut == cut) along.size = share.end - share.begin;
+  for (size_t i = 0; i < where.shares->size(); ++i) {
+    const Share& own = (*where.shares)[i];
+    if (where.cut != cut) {
+      pieces.push_back(transfer(take(part(value, i), cut, share), share.device));
+    } else if (own.begin < share.end && share.begin < own.end) {
+      const Share overlap{0, std::max(own.begin, share.begin) - own.begin, std::min(own.end, share.end) - own.begin};
+      const Cut within{cut.dim, cut.outer, own.end - own.begin, cut.inner};
+      pieces.push_back(transfer(take(part(value, i), within, overlap), share.device));
+    }
+  }
+  return join(std::move(pieces), along, piece_type(graph_.values[value], cut, share), share.device, true);
+}
+
+ValueId Supply::join(std::vector<ValueId> pieces, const Cut& cut, Type type, int device, bool copies) {
+  if (pieces.size() == 1) return pieces.front();
+  Operands operands(pieces.size());
+  for (int i = 0; i < std::ssize(pieces); ++i) operands[i].index = i;
+  Node node{ops::kJoin, {{"pieces", std::move(operands)}, {"cut", to_ints(cut)}}};
+  if (copies) node.work = Work::kPass;
+  return emit(std::move(node), std::move(pieces), std::move(type), device);
+}
+
+ValueId Supply::take(ValueId part, const Cut& cut, const Share& share) {
+  if (share.end - share.begin == cut.size) return part;
+  // Strides are known only roughly before the run, so a take is packed for sending, which is free if it is dense.
+  return emit({ops::kTake, {{"self", Operand{0}}, {"cut", to_ints(cut)}, {"begin", share.begin}, {"end", share.end}}},
+              {part}, piece_type(program_.values[part], cut, share), parts_[part].device, false);
+}
+
+ValueId Supply::transfer(ValueId part, int device) {
+  const int from = parts_[part].device;
+  if (from == device) return part;
+  if (!shared_memory_ && from != kHost) {
+    if (parts_[part].packed == kNoValue) {
+      const ValueId packed = emit({ops::kPack, {{"self", Operand{0}}}}, {part}, program_.values[part], from);
+      parts_[part].packed = packed;
+    }
+    part = parts_[part].packed;
+  }
+  return emit({ops::kTransfer, {{"self", Operand{0}}, {"from", int64_t{from}}}}, {part}, program_.values[part], device);
+}
+
+ValueId Supply::accumulate(ValueId total, ValueId part, Reduce reduce, int device) {
+  part = transfer(part, device);
+  if (total == kNoValue) return part;
+  Node node{reducer_of(reduce), {{"self", Operand{0}}, {"other", Operand{1}}}};
+  node.work = Work::kCombine;
+  node.flops = static_cast<double>(program_.values[total].numel());
+  return emit(std::move(node), {total, part}, program_.values[total], device);
+}
+
+ValueId Supply::zeros(const Type& type, int device) {
+  Node node{ops::kFull, {{"size", type.shape}, {"value", int64_t{0}}, {"dtype", static_cast<int64_t>(type.dtype)}}};
+  node.work = Work::kPass;
+  return emit(std::move(node), {}, {type.dtype, type.shape}, device);
+}
+
+}  // namespace tutti

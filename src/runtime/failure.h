@@ -1,0 +1,31 @@
+// Why a run could not compute something.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <string>
+
+namespace tutti {
+
+struct Failure {
+  /// Which of tutti's errors it is raised as.
+  enum class Kind : uint8_t { kError, kOutOfMemory, kDevice };
+
+  std::string cause;
+  Kind kind = Kind::kError;
+  /// It only passes on what went wrong in an earlier run.
+  bool is_old = false;
+
+  /// `doing failed: what`, of the exception's own kind.
+  static Failure of(const std::string& doing, const std::exception& error);
+
+  [[noreturn]] void raise(const std::string& preface = "") const;
+};
+
+using FailureRef = std::shared_ptr<const Failure>;
+
+/// An exception's message, without a backtrace or tutti's prefix.
+std::string message_of(const std::exception& error);
+
+}  // namespace tutti

@@ -1,0 +1,63 @@
+// A plan made ready to run, and what differs between its runs.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+#include "runtime/kernel.h"
+#include "runtime/resident.h"
+
+namespace tutti {
+
+/// A plan with its kernels looked up. Immutable, and shared by all its runs.
+struct Program {
+  Program(Plan planned, const Machine& machine);
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  Plan plan;
+  std::vector<Kernel> kernels;
+  /// For each value, how many nodes read it, and one more if it is an output.
+  std::vector<int> uses;
+  /// For each value, the launch's input that it is a part of, or -1.
+  std::vector<int> input_of;
+  /// For each node, whether it is the largest transfer on its link, whose bytes are spot-checked in every run.
+  std::vector<bool> sampled;
+};
+
+struct Launch {
+  struct Input {
+    std::shared_ptr<Resident> resident;
+    bool donated = false;
+    /// For a parameter, the address of its storage, by which the user's language may know its name.
+    const void* parameter = nullptr;
+  };
+
+  /// What an output falls back to if the run fails: the value that its storage had before.
+  struct Output {
+    std::shared_ptr<Resident> resident{};
+    /// The input that it is the new value of, or -1.
+    int replaces = -1;
+    /// Or the earlier output that it is the new value of, or -1.
+    int follows = -1;
+    /// Or the constant that this same graph filled the storage with.
+    std::optional<Number> filled_with{};
+    /// It is an optimizer's work, which stands only if the whole run does.
+    bool is_update = false;
+  };
+
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::vector<Number> numbers;
+  /// For the recorded ops that can fail on their data, by position: the user's file and line.
+  std::vector<std::pair<int, std::shared_ptr<const std::string>>> lines{};
+  /// It has a backward pass.
+  bool trains = false;
+  /// Why it has no program. Its outputs then only fall back.
+  FailureRef refusal{};
+};
+
+}  // namespace tutti

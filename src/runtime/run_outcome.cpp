@@ -1,0 +1,174 @@
+// What becomes of a run's outputs, above all when it fails.
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+
+#include "runtime/run.h"
+#include "runtime/tensors.h"
+
+namespace tutti {
+
+void Run::fail(Failure failure) {
+  const std::scoped_lock lock(mutex_);
+  // A device that is lost explains whatever else went wrong.
+  const bool graver = failure_ && failure.kind == Failure::Kind::kDevice && failure_->kind != Failure::Kind::kDevice;
+  if (!failure_ || graver) failure_ = std::make_shared<const Failure>(std::move(failure));
+  failed_ = true;
+}
+
+void Run::fail_at(int node, const std::exception& error) {
+  Failure failure = Failure::of(describe(node), error);
+  const Node& failed = plan().program.nodes[node];
+  const auto line = std::ranges::find(launch_.lines, failed.origin.op, &decltype(launch_.lines)::value_type::first);
+  if (line != launch_.lines.end()) failure.cause += " (called at " + *line->second + ")";
+  if (failure.kind == Failure::Kind::kOutOfMemory && failed.device != kHost) {
+    const Forecast::Device& forecast = plan().forecast.devices[failed.device];
+    const Machine::Device& device = hardware_->machine().devices[failed.device];
+    failure.cause += " The step was planned to take " + bytes_text(forecast.peak_bytes) + " of the " +
+                     bytes_text(device.memory) + " on " + device.name + "." + largest_text(forecast.largest) +
+                     " Set TUTTI_MEMORY lower to leave more room, use a smaller batch, or add a device.";
+  }
+  fail(std::move(failure));
+}
+
+void Run::lose_device(int device, const std::exception& error) {
+  // Its error comes late, and a failed device no longer says which of its fences it had passed.
+  const std::vector<int>& stream = plan().streams[device];
+  const int queued = std::min<int>(lanes_[device].done, static_cast<int>(stream.size()) - 1);
+  const std::string range = queued < 0 ? "" : " in " + range_text(device, 0, queued);
+  fail({hardware_->device(device).name() + " failed" + range + ": " + message_of(error) +
+            " What is on a failed device is lost. Start the process again, from a checkpoint.",
+        Failure::Kind::kDevice});
+  const std::scoped_lock lock(mutex_);
+  all_tainted_ = true;
+}
+
+void Run::settle_checks() {
+  checks_.settle([&](int node, const std::string& wrong) {
+    const int sender = plan().steps[node].sender;
+    if (sender == kHost) {
+      fail_at(node, std::runtime_error(wrong));
+    } else {
+      hardware_->link(sender, plan().program.nodes[node].device).avoid_direct_copies();
+      fail({describe(node) + " failed: " + wrong +
+                ", though that link passed its check. This step was dropped, and the link now goes " +
+                "through the host. " + link_remedy(),
+            Failure::Kind::kDevice});
+    }
+    const std::scoped_lock lock(mutex_);
+    tainted_.push_back(node);
+    all_tainted_ = all_tainted_ || sender != kHost;
+  });
+}
+
+void Run::drop_tainted_outputs() {
+  const Graph& graph = plan().program;
+  std::vector<bool> bad(graph.values.size(), all_tainted_);
+  for (int n = 0; n < std::ssize(graph.nodes); ++n) {
+    const Node& node = graph.nodes[n];
+    const auto is_bad = [&](ValueId input) { return bad[input]; };
+    if (std::ranges::count(tainted_, n) == 0 && std::ranges::none_of(node.inputs, is_bad)) continue;
+    for (const ValueId output : node.outputs) {
+      if (output != kNoValue) bad[output] = true;
+    }
+  }
+  for (const ValueId output : graph.outputs) {
+    if (bad[output]) slots_[output].reset();
+  }
+}
+
+bool Run::fall_back(const Launch::Output& output) {
+  try {
+    const Type& type = output.resident->type();
+    at::Tensor before;
+    if (output.replaces >= 0 && !clobbered_[output.replaces]) {
+      Launch::Input& input = launch_.inputs[output.replaces];
+      const auto also_needs = [&](const Launch::Output& other) { return other.replaces == output.replaces; };
+      if (input.donated && !input.resident->failure() && std::ranges::count_if(launch_.outputs, also_needs) == 1) {
+        output.resident->set(input.resident->release());
+        return true;
+      }
+      before = input.resident->whole(endless_patience).clone();
+    } else if (output.follows >= 0) {
+      before = launch_.outputs[output.follows].resident->whole(endless_patience).clone();
+    } else if (output.filled_with) {
+      before = in_order(at::full(type.shape, to_aten(*output.filled_with), to_aten(type.dtype)), type.order);
+    } else {
+      return false;
+    }
+    output.resident->set({.tensors = {std::move(before)}});
+    return true;
+  } catch (const std::exception&) {
+    // The old value had failed too, or there is no room for it. The failure that is reported covers this one.
+    return false;
+  }
+}
+
+FailureRef Run::finish() {
+  try {
+    settle_checks();
+  } catch (const std::exception& error) {
+    fail({"a device failed: " + message_of(error), Failure::Kind::kDevice});
+    all_tainted_ = true;
+  }
+  if (program_ && failure_) drop_tainted_outputs();
+
+  std::vector<Parts> made(launch_.outputs.size());
+  bool has_begun_update = false;
+  bool is_whole_update = true;
+  for (size_t i = 0, part = 0; i < made.size() && program_; ++i) {
+    made[i] = {plan().output_layouts[i], std::vector<at::Tensor>(plan().output_layouts[i].shares.size()), hardware_};
+    for (at::Tensor& tensor : made[i].tensors) tensor = std::move(slots_[plan().program.outputs[part++]]);
+    if (!std::ranges::all_of(made[i].tensors, &at::Tensor::defined)) made[i].tensors.clear();
+    const Launch::Output& output = launch_.outputs[i];
+    if (!output.is_update) continue;
+    has_begun_update = has_begun_update || (output.replaces >= 0 && clobbered_[output.replaces]);
+    is_whole_update = is_whole_update && !made[i].tensors.empty();
+  }
+  // Once old values have been overwritten, the only way to a consistent state is forward.
+  if (failure_ && has_begun_update) {
+    Failure told = *failure_;
+    told.cause += is_whole_update ? " The optimizer's update was completed all the same."
+                                  : " The optimizer's update was left half done, so load a checkpoint.";
+    failure_ = std::make_shared<const Failure>(std::move(told));
+  }
+  for (size_t i = 0; i < made.size(); ++i) {
+    const Launch::Output& output = launch_.outputs[i];
+    const bool computed = !made[i].tensors.empty();
+    if (failure_ && (!computed || (output.is_update && !has_begun_update)) && fall_back(output)) continue;
+    if (computed)
+      output.resident->set(std::move(made[i]));
+    else
+      output.resident->fail(failure_);
+  }
+
+  for (int i = 0; i < std::ssize(launch_.inputs); ++i) {
+    const Launch::Input& input = launch_.inputs[i];
+    if (input.parameter != nullptr) record_.parameters.push_back({i, input.resident->type(), input.parameter});
+  }
+  record_.seconds = std::chrono::duration<double>(Clock::now() - bound_at_).count();
+  slots_.clear();
+  launch_.inputs.clear();
+  launch_.outputs.clear();
+  return failure_;
+}
+
+void Run::count(Stats& stats) const {
+  ++stats.graphs_run;
+  for (size_t device = 0; device < lanes_.size(); ++device) {
+    const Lane& lane = lanes_[device];
+    stats.devices[device].flops += lane.flops;
+    stats.devices[device].busy_seconds += lane.busy_seconds;
+    for (size_t from = 0; from < lanes_.size(); ++from) stats.devices[from].bytes_sent += lane.bytes_from[from];
+    for (const int node : lane.unsplit) ++stats.unsplit_ops[plan().program.nodes[node].op];
+  }
+}
+
+StepRecord Run::record() && {
+  const double queued = std::chrono::duration<double>(bound_at_ - start_).count();
+  for (StepRecord::Span& span : record_.spans) span = {span.begin - queued, span.end - queued};
+  record_.plan = {program_, &program_->plan};
+  return std::move(record_);
+}
+
+}  // namespace tutti
