@@ -10,6 +10,7 @@
 
 #include "backend/autograd_state.h"
 #include "backend/launch.h"
+#include "backend/note_launch.h"
 #include "runtime/host.h"
 
 namespace tutti {
@@ -145,6 +146,7 @@ void Recorder::launch(std::vector<PendingOp> ops, const char* why) {
   }
   if (ops.empty()) return;
   if (config().debug >= 2) std::cerr << "tutti: launching " << ops.size() << " nodes, because " << why << '\n';
+  note_launch(ops, why);
   if (!tutti::launch(std::move(ops), *pool_, config())) refused_ = true;
   launched_ = true;
 }
@@ -193,6 +195,7 @@ void Recorder::record(std::span<const at::Tensor* const> operands, c10::function
     before_tracked_op(operands);
   }
   body(recording);
+  journal().recorded(in_forward_);
   if (tape_.size() >= kHardOps) launch(tape_.take_all(), "too many ops are pending");
   leave(lock);
 }
@@ -232,6 +235,7 @@ std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>(
     if (!value->resident) value = value->preview;
   }
   const Waiter waiter = unlock(lock);
+  journal().read_at(host().line);
   for (const ValueRef& value : values) waiter.pool->executor().wait_for(*value->resident, waiter.timeout);
   if (!values.empty()) raise_any_failure(waiter);
   return values;
@@ -251,6 +255,7 @@ bool Recorder::may_cut_at_upload() {
 
 void Recorder::before_upload(int64_t bytes) {
   std::unique_lock lock(mutex_);
+  journal().uploading(pool_ && pool_->executor().idle());
   if (tape_.size() == 0 || backlog_.uploaded_bytes >= kHardBytes || may_cut_at_upload()) {
     launch(tape_.take_all(), "much is pending and more is uploaded");
   }

@@ -6,6 +6,7 @@
 #include <deque>
 #include <utility>
 
+#include "observe/journal.h"
 #include "runtime/tensors.h"
 #include "runtime/waiting.h"
 
@@ -77,6 +78,7 @@ struct Executor::State {
         last_step = std::move(run).record();
       }
     }
+    journal().run_finished(run.trains());
     queue.pop_front();
     ++runs_over;
     workers_done = 0;
@@ -190,6 +192,7 @@ void Executor::change_stats(c10::function_ref<void(Stats&)> change) {
 void Executor::reset_stats() {
   const std::scoped_lock lock(state_->mutex);
   state_->stats = {};
+  journal().reset();
   state_->has_trained = false;
   for (int i = 0; i < state_->hardware->size(); ++i) {
     state_->hardware->device(i).reset_peak();

@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "observe/explain.h"
+#include "observe/journal.h"
 #include "runtime/tensors.h"
 #include "runtime/waiting.h"
 
@@ -87,6 +88,7 @@ std::shared_ptr<const Program> Pool::program_for(const Key& key, const Config& c
   const int64_t searches_before = planner_.searches();
   auto program = std::make_shared<const Program>(planner_.plan(problem), machine);
   const bool searched = planner_.searches() > searches_before;
+  journal().planned(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   executor_.change_stats([&](Stats& stats) {
     ++stats.plans_built;
     stats.strategies_searched += searched ? 1 : 0;
