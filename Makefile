@@ -7,7 +7,7 @@ TARGETS ?= all
 BIN := .venv/bin
 ENVIRONMENT := .venv/.installed
 LINKED := .venv/.linked
-CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h' -o -name '*.cpp')
 # Ninja corrupts its logs when two copies share a folder.
 LOCK = $(if $(shell command -v flock),flock $(1))
 

@@ -41,7 +41,7 @@ class Estimator {
       const bool aligned = from.rounds == spot.rounds && spreads_.as_made(base).in_pieces() && have.in_pieces() &&
                            need.in_pieces() && have.cut == need.cut;
       const bool crosses = from.stage != spot.stage;
-      effort.needs.push_back({producer, aligned, crosses ? moving / (aligned ? spot.rounds : 1) : 0});
+      effort.needs.push_back({producer, aligned, crosses ? moving / (aligned ? spot.rounds : 1) : 0, base});
       if (!crosses) once += exposed(moving);
     }
     for (const ValueId output : node.outputs) {
@@ -139,40 +139,45 @@ std::vector<int64_t> least_memory(const Spreads& spreads, std::span<const Effort
     if (!spreads.problem.inputs[i].donated || replacements[i] >= 0) add(state, graph.inputs[i]);
   }
   std::vector<int64_t> least = state;
-  std::vector<int> uses(graph.nodes.size());
+  std::vector<int> uses(graph.values.size());
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     if (spreads.problem.replaces[i] < 0) add(least, graph.outputs[i]);
-    if (const int node = analysis.producer[analysis.base[graph.outputs[i]]]; node >= 0) uses[node] = INT32_MAX / 2;
+    uses[analysis.base[graph.outputs[i]]] = INT32_MAX / 2;
   }
 
-  // What each stage holds before the update, spread evenly over its devices.
-  std::vector<int64_t> bytes(graph.nodes.size());
-  std::vector<bool> by_round(graph.nodes.size(), true);
-  for (int node = 0; node < std::ssize(graph.nodes); ++node) {
-    for (const Effort::Need& need : efforts[node].needs) {
-      ++uses[need.producer];
-      if (!need.aligned) by_round[need.producer] = false;
+  // What each stage holds before the update, spread evenly over its devices. A value comes micro-batch by micro-batch,
+  // and goes so if all its readers take it that way.
+  std::vector<bool> by_round(graph.values.size(), true);
+  for (const Effort& effort : efforts) {
+    for (const Effort::Need& need : effort.needs) {
+      ++uses[need.value];
+      if (!need.aligned) by_round[need.value] = false;
     }
-    if (analysis.is_view[node] || node >= analysis.first_of_tail) continue;
-    for (const ValueId output : graph.nodes[node].outputs) {
-      if (output == kNoValue) continue;
-      bytes[node] += least_bytes(spreads, output) * std::ssize(spreads.devices_of(spreads.of(output)));
-    }
-    bytes[node] /= std::ssize(placement.stages[placement.spots[node].stage]) * placement.spots[node].rounds;
   }
+  const auto bytes_of = [&](ValueId value, int producer) -> int64_t {
+    if (producer >= analysis.first_of_tail || uses[value] == 0) return 0;
+    const Spot& spot = placement.spots[producer];
+    return least_bytes(spreads, value) * std::ssize(spreads.devices_of(spreads.of(value))) /
+           (std::ssize(placement.stages[spot.stage]) * spot.rounds);
+  };
+  std::vector<int64_t> bytes(graph.values.size());
   std::vector<int64_t> live(placement.stages.size());
   std::vector<int64_t> peak(live.size());
   std::vector<int> done(graph.nodes.size());
-  std::vector<int> reads(graph.nodes.size());
+  std::vector<int> reads(graph.values.size());
   for (const Task& task : order) {
     const Spot& spot = placement.spots[task.node];
-    peak[spot.stage] = std::max(peak[spot.stage], live[spot.stage] += bytes[task.node]);
+    for (const ValueId output : graph.nodes[task.node].outputs) {
+      if (output == kNoValue) continue;
+      if (done[task.node] == 0) bytes[output] = bytes_of(output, task.node);
+      live[spot.stage] += bytes[output];
+    }
+    peak[spot.stage] = std::max(peak[spot.stage], live[spot.stage]);
     const bool is_last = ++done[task.node] == spot.rounds;
     for (const Effort::Need& need : efforts[task.node].needs) {
-      const int from = need.producer;
-      if (!by_round[from] && !is_last) continue;
-      if (++reads[from] % uses[from] != 0) continue;
-      live[placement.spots[from].stage] -= bytes[from] * (by_round[from] ? 1 : placement.spots[from].rounds);
+      const Spot& from = placement.spots[need.producer];
+      if ((!by_round[need.value] && !is_last) || ++reads[need.value] % uses[need.value] != 0) continue;
+      live[from.stage] -= bytes[need.value] * (by_round[need.value] ? 1 : from.rounds);
     }
   }
   for (size_t stage = 0; stage < peak.size(); ++stage) {

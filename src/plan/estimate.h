@@ -22,6 +22,8 @@ struct Effort {
     /// A task needs only the producer's task of its own micro-batch, and otherwise all of them.
     bool aligned = false;
     double latency = 0;
+    /// Which of its results.
+    ValueId value = kNoValue;
   };
 
   double seconds = 0;

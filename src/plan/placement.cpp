@@ -10,7 +10,7 @@ namespace {
 /// A smaller shard costs more in messages and kernels than it saves.
 constexpr double kLeastShardBytes = 1 << 20;
 /// Transfers grow as the product of a value's shards and its readers.
-constexpr int kMostShards = 8;
+constexpr double kMostTransfers = 128;
 
 std::vector<double> weights_of(const Problem& problem, const Recipe& recipe) {
   std::vector<double> weights;
@@ -67,7 +67,8 @@ class Placer {
       if (spot.role == Role::kRest || spot.shares_per_round() == 1) continue;
       placement_.strategy = spot.role == Role::kBatch ? Strategy::kData : Strategy::kTensor;
     }
-    const bool staged = placement_.recipe.stages > 1 || placement_.strategy == Strategy::kSingle;
+    const bool staged = placement_.strategy == Strategy::kSingle ||
+                        (placement_.recipe.stages > 1 && placement_.strategy == Strategy::kData);
     if (working_stages.size() > 1 && staged) placement_.strategy = Strategy::kPipeline;
     return std::move(placement_);
   }
@@ -147,7 +148,8 @@ class Placer {
         const int stage = placement_.spots[root].stage;
         std::vector<int> devices = placement_.stages[stage];
         const auto members = static_cast<double>(devices.size());
-        double wanted = always ? kMostShards : std::min<double>(family.bytes / kLeastShardBytes, kMostShards);
+        double wanted = std::min(kMostTransfers / members, family.bytes / kLeastShardBytes);
+        if (always && members * members <= kMostTransfers) wanted = members;
         wanted = std::max(wanted, 2 * members * family.bytes / std::max(total[stage], 1.0));
         const size_t count = splits_.axes[root] ? static_cast<size_t>(std::clamp(wanted, 1.0, members)) : 1;
         // What is whole, though it should be in shards, doesn't stay.

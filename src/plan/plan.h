@@ -96,6 +96,7 @@ struct Forecast {
 
   double seconds = 0;
   std::vector<Device> devices{};
+  std::vector<int64_t> bytes_by_node{};
 };
 
 /// A sentence that lists them, after a space. Empty if there are none.

@@ -28,6 +28,9 @@ constexpr size_t kFinalistNodes = 60000;
 constexpr int kMostRounds = 1024;
 constexpr size_t kPiecesForSpeed = 400000;
 constexpr size_t kPiecesForMemory = 3000000;
+/// Every piece of a layer exchanges with every other, so in a larger pool groups of this many take a range of layers
+/// each.
+constexpr int kWidestTensorSplit = 8;
 /// A graph stays on one device if it takes no longer than this many messages between two, and launching its ops twice.
 /// The script that records it is then the limit.
 constexpr double kWorthSearching = 8;
@@ -63,7 +66,12 @@ class Search {
            (!best_ || (queue_.begin()->first < best_estimate_ * kTimeDoubt && written_ < kFinalistNodes))) {
       consider(std::move(queue_.extract(queue_.begin()).mapped()));
     }
-    if (!best_) refuse();
+    if (!best_) {
+      // The estimates may have been too high.
+      Plan smallest = nearest_->finish();
+      if (!fits(machine_, smallest, problem_.held)) refuse(smallest);
+      return smallest;
+    }
     for (const auto& [seconds, draft] : queue_) {
       losers_.push_back({draft->placement().recipe, seconds * best_->forecast.seconds / best_estimate_,
                          std::max<int64_t>(missing(*draft), 0)});
@@ -129,8 +137,12 @@ class Search {
     enqueue(std::move(best));
   }
 
+  int most_stages() {
+    return static_cast<int>(std::clamp<size_t>(layers_of(form_for(true, false)).all.size(), 1, machine_.size()));
+  }
+
   void add_pipelines() {
-    const int most = static_cast<int>(std::min<size_t>(layers_of(form_for(true, false)).all.size(), machine_.size()));
+    const int most = most_stages();
     const bool forced = problem_.strategy == Strategy::kPipeline;
     if (most < 2) {
       if (forced) enqueue(draft({}));
@@ -159,7 +171,10 @@ class Search {
   void add_split_recipes(Strategy strategy) {
     const auto allows = [&](Strategy one) { return strategy == one || strategy == Strategy::kAuto; };
     if (allows(Strategy::kData)) pinned_ ? add_with_best_rounds({Cuts::kBatch, 1}) : enqueue(draft({Cuts::kBatch, 1}));
-    if (allows(Strategy::kTensor)) enqueue(draft({Cuts::kWeights, 1}));
+    if (allows(Strategy::kTensor)) {
+      const int groups = (machine_.size() + kWidestTensorSplit - 1) / kWidestTensorSplit;
+      enqueue(draft({Cuts::kWeights, groups > 1 && !pinned_ ? std::min(groups, most_stages()) : 1}));
+    }
     if (allows(Strategy::kPipeline)) add_pipelines();
   }
 
@@ -216,16 +231,14 @@ class Search {
     nearest_missing_ = verdict.missing_bytes;
   }
 
-  [[noreturn]] void refuse() const {
-    const Plan plan = nearest_->finish();
+  [[noreturn]] void refuse(const Plan& plan) const {
     const auto [lacking, index] = overflow(machine_, peaks_of(plan), problem_.held);
     const Machine::Device& device = machine_.devices[index];
     const Forecast::Device& forecast = plan.forecast.devices[index];
     const int64_t held = problem_.held.empty() ? 0 : problem_.held[index];
     std::string message = "this step needs " + bytes_text(forecast.peak_bytes + held) + " on " + device.name +
-                          ", which has " + bytes_text(device.memory) + ": " +
-                          bytes_text(std::max<int64_t>(lacking, 1)) + " is missing with the smallest plan (" +
-                          to_text(plan.recipe, machine_.size()) + ").";
+                          ", which has " + bytes_text(device.memory) + ": " + bytes_text(lacking) +
+                          " is missing with the smallest plan (" + to_text(plan.recipe, machine_.size()) + ").";
     if (held > 0) message += " Tensors outside the step hold " + bytes_text(held) + " of that.";
     message += largest_text(forecast.largest) + " Nothing was changed. Use a smaller batch or model, or add a device";
     if (pinned_) message += ", or pin less";

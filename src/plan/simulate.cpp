@@ -55,9 +55,10 @@ class MemoryWalk {
       }
       moved += program_.values[output].bytes();
     }
+    forecast_.bytes_by_node.push_back(node.device == kHost ? 0 : used_[node.device] + scratch_of(node));
     if (node.device != kHost) {
       Forecast::Device& device = forecast_.devices[node.device];
-      if (const int64_t now = used_[node.device] + scratch_of(node); now > device.peak_bytes) {
+      if (const int64_t now = forecast_.bytes_by_node.back(); now > device.peak_bytes) {
         device.peak_bytes = now;
         device.peak_node = n;
       }

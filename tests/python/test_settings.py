@@ -46,8 +46,11 @@ def test_stats_count_what_ran():
     stats = tutti.stats()
     assert (stats["graphs_run"], stats["unsplit_ops"]) == (1, {})
     assert [device["flops"] for device in stats["devices"]] == [2 * 10 * 20 * 10] * 3
-    assert [device["bytes_sent"] for device in stats["devices"]] == [2 * 4 * (10 * 20 + 20 * 10), 0, 0]
+    assert [device["bytes_sent"] for device in stats["devices"]] == [0, 0, 0]
     assert all(device["busy_seconds"] > 0 and device["peak_bytes"] >= 4 * 10 * 10 for device in stats["devices"])
+
+    product.cumsum(0).cumsum(1).sum().item()
+    assert all(device["bytes_sent"] >= 4 * 10 * 6 for device in tutti.stats()["devices"])
 
     for _ in range(3):
         torch.linalg.matrix_exp(product[:10]).cpu()
@@ -82,4 +85,4 @@ def test_the_environment_is_read_at_first_use_and_import_starts_no_worker():
     assert (before, after) == ("[]", "['tutti cpu:0', 'tutti cpu:1']")
     assert "TUTTI_DEVICES" in error
     assert "launching 1 nodes, because a value is read" in result.stderr
-    assert "new plan for 1 nodes, because no graph so far had this structure" in result.stderr
+    assert "new plan for 1 nodes, because no graph so far had these shapes and layouts" in result.stderr

@@ -20,7 +20,8 @@ using testing::HasSubstr;
 class ConfigTest : public testing::Test {
  protected:
   void SetUp() override {
-    for (const char* name : {"TUTTI_DEVICES", "TUTTI_STRATEGY", "TUTTI_TIMEOUT", "TUTTI_DEBUG"}) {
+    for (const char* name :
+         {"TUTTI_DEVICES", "TUTTI_STRATEGY", "TUTTI_TIMEOUT", "TUTTI_DEBUG", "TUTTI_MEMORY", "TUTTI_SIM_FAULT"}) {
       const char* value = std::getenv(name);
       saved_[name] = value == nullptr ? "" : value;
       unsetenv(name);
@@ -77,26 +78,50 @@ TEST_F(ConfigTest, AnArgumentOverridesEvenABadVariable) {
 }
 
 TEST_F(ConfigTest, RefusesBadDeviceLists) {
-  for (const std::string value : {"", "gpu", "cpu,", ",cpu", "0xcpu", "-1xcpu", "xcpu", "2x", "2", "1.5xcpu", "2x2xcpu",
-                                  "cpu:0", "65xcpu", "cpu,64xcpu", "cpu,2147483647xcpu", "99999999999999999999xcpu"}) {
+  for (const std::string value :
+       {"", "gpu", "cpu,", ",cpu", "0xcpu", "-1xcpu", "xcpu", "2x", "2", "1.5xcpu", "2x2xcpu", "cuda:", "cuda:-1",
+        "sim:64", "65xcpu", "cpu,64xcpu", "cpu,2147483647xcpu", "99999999999999999999xcpu"}) {
     EXPECT_THAT(refusal({.devices = value}), AllOf(HasSubstr("devices=\"" + value + "\""), HasSubstr("4xcpu")));
   }
 }
 
-TEST_F(ConfigTest, SaysWhatIsNotSupportedYet) {
-  for (const char* value : {"cuda:1", "cpu,CUDA:0", "sim", "4xsim"}) {
-    EXPECT_THAT(refusal({.devices = value}), HasSubstr("not supported yet")) << value;
+TEST_F(ConfigTest, NumbersAcceleratorsThatHaveNoIndex) {
+  using enum DeviceKind;
+  using Specs = std::vector<DeviceSpec>;
+  EXPECT_EQ(resolve({.devices = "3xsim"}).devices, (Specs{{kSim, 0}, {kSim, 1}, {kSim, 2}}));
+  EXPECT_EQ(resolve({.devices = "CUDA:1, 2xcuda, cpu"}).devices,
+            (Specs{{kCuda, 1}, {kCuda, 0}, {kCuda, 2}, {kCpu, 0}}));
+  EXPECT_EQ(resolve({.devices = "cuda:0,cuda:0"}).devices, (Specs{{kCuda, 0}, {kCuda, 0}}));
+}
+
+TEST_F(ConfigTest, ReadsMemoryCapsInAnyUnit) {
+  using Caps = std::vector<int64_t>;
+  EXPECT_EQ(resolve({.memory = "11 GiB"}).caps(2), Caps(2, int64_t{11} << 30));
+  EXPECT_EQ(resolve({.memory = "500MB,1.5kib,4096,1e3b"}).caps(4), (Caps{500000000, 1536, 4096, 1000}));
+  EXPECT_EQ(resolve({.memory = "Auto"}).caps(2), Caps(2, 0));
+  for (const std::string value : {"", "0", "-1GB", "GiB", "11 gigs", "1GB,", "nan", "1e30", "auto,1GB"}) {
+    EXPECT_THAT(refusal({.memory = value}), AllOf(HasSubstr("memory=\"" + value + "\""), HasSubstr("11GiB")));
   }
-  for (const char* value : {"pipeline", "Tensor"}) {
-    EXPECT_THAT(refusal({.strategy = value}), HasSubstr("not supported yet")) << value;
+  EXPECT_THAT(refusal({.devices = "3xsim", .memory = "1GB,2GB"}), HasSubstr("lists 2 caps for a pool of 3"));
+}
+
+TEST_F(ConfigTest, ReadsFaultsOfSimsLinks) {
+  using enum SimFault::Kind;
+  set("TUTTI_SIM_FAULT", "Zeros:1>0, stall:0>2@7");
+  EXPECT_EQ(resolve({}).sim_faults, (std::vector<SimFault>{{kZeros, 1, 0, 0}, {kStall, 0, 2, 7}}));
+  for (const std::string value :
+       {"zeros", "zeros:1", "zeros:1>1", "slow:1>0", "partial:1>0@", "stall:1>0@-1", "zeros:0>64"}) {
+    set("TUTTI_SIM_FAULT", value);
+    EXPECT_THAT(refusal(), AllOf(HasSubstr("TUTTI_SIM_FAULT=\"" + value), HasSubstr("zeros:1>0")));
   }
 }
 
 TEST_F(ConfigTest, NamesTheSettingAsItWasGiven) {
   EXPECT_EQ(refusal({.strategy = "Fast"}),
-            "tutti: the setting strategy=\"Fast\" is not valid. It accepts auto, single or data.");
+            "tutti: the setting strategy=\"Fast\" is not valid. It accepts auto, single, data, pipeline or tensor.");
   set("TUTTI_STRATEGY", "Fast");
-  EXPECT_EQ(refusal(), "tutti: TUTTI_STRATEGY=\"Fast\" is not valid. It accepts auto, single or data.");
+  EXPECT_EQ(refusal(),
+            "tutti: TUTTI_STRATEGY=\"Fast\" is not valid. It accepts auto, single, data, pipeline or tensor.");
 }
 
 TEST_F(ConfigTest, RefusesBadTimeouts) {

@@ -44,8 +44,16 @@ TEST(Graph, StructureIgnoresSizesUnlessTheyCannotBeSplit) {
 }
 
 TEST(Layout, SharesAreAsEvenAsTheyGo) {
-  EXPECT_EQ(even_shares(11, 3), (std::vector<Share>{{0, 0, 4}, {1, 4, 8}, {2, 8, 11}}));
-  EXPECT_EQ(even_shares(2, 4), (std::vector<Share>{{0, 0, 1}, {1, 1, 2}}));
+  const std::vector devices{0, 1, 2};
+  const std::vector equal{1.0, 1.0, 1.0};
+  EXPECT_EQ(divide(0, 11, devices, equal), (std::vector<Share>{{0, 0, 4}, {1, 4, 8}, {2, 8, 11}}));
+  EXPECT_EQ(divide(5, 7, devices, equal), (std::vector<Share>{{0, 5, 6}, {1, 6, 7}}));
+}
+
+TEST(Layout, SharesFollowTheirWeightsButAreNeverEmpty) {
+  const std::vector devices{0, 1, 2};
+  EXPECT_EQ(divide(0, 12, devices, std::vector{1.0, 3.0, 2.0}), (std::vector<Share>{{0, 0, 2}, {1, 2, 8}, {2, 8, 12}}));
+  EXPECT_EQ(divide(0, 4, devices, std::vector{100.0, 1.0, 1.0}), (std::vector<Share>{{0, 0, 2}, {1, 2, 3}, {2, 3, 4}}));
 }
 
 TEST(LruCache, ForgetsWhatWasUsedLongestAgo) {

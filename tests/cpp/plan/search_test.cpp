@@ -1,0 +1,154 @@
+// What the search chooses on imagined machines, and what its plans do.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+
+#include "plan/planner.h"
+#include "planning/synthetic_step.h"
+#include "tutti/error.h"
+
+namespace tutti {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+Plan plan_of(const SyntheticStep::Sizes& sizes, const Machine& machine, Strategy strategy = Strategy::kAuto) {
+  return Planner().plan(SyntheticStep(sizes).on(machine, strategy));
+}
+
+Machine with_links(Machine machine, double bytes_per_second) {
+  for (int from = 0; from < machine.size(); ++from) {
+    for (int to = 0; to < machine.size(); ++to) machine.link(from, to).bytes_per_second = bytes_per_second;
+  }
+  return machine;
+}
+
+int64_t peak_of(const Plan& plan) {
+  return std::ranges::max(plan.forecast.devices, {}, &Forecast::Device::peak_bytes).peak_bytes;
+}
+
+double flops_on(const Plan& plan, int device) {
+  double flops = 0;
+  for (const int node : plan.streams[device]) flops += plan.program.nodes[node].flops;
+  return flops;
+}
+
+TEST(Search, KeepsASmallModelOnOneDevice) {
+  EXPECT_EQ(plan_of({.rows = 32, .width = 64}, imagined_gpus(4)).strategy, Strategy::kSingle);
+}
+
+TEST(Search, SplitsALargeBatchOverFastLinksAndPipelinesItOverSlowOnes) {
+  const SyntheticStep::Sizes sizes{.blocks = 8, .rows = 16384};
+  EXPECT_EQ(plan_of(sizes, with_links(imagined_gpus(4), 3e11)).strategy, Strategy::kData);
+  EXPECT_EQ(plan_of(sizes, with_links(imagined_gpus(4), 2e9)).strategy, Strategy::kPipeline);
+}
+
+TEST(Search, SplitsTheWeightsOfAWideLayerWithASmallBatch) {
+  const Plan plan = plan_of({.blocks = 1, .rows = 16, .width = 8192}, imagined_gpus(4));
+  EXPECT_EQ(plan.strategy, Strategy::kTensor);
+  for (const Node& node : plan.program.nodes) {
+    if (node.op != ops::kTransfer) continue;
+    EXPECT_LE(plan.program.values[node.outputs.front()].numel(), 16 * 8192);
+  }
+}
+
+TEST(Search, ReplicatesAPipelineThatHasFewerLayersThanThePoolHasDevices) {
+  const Plan plan = plan_of({.blocks = 1, .rows = 8192}, imagined_gpus(6), Strategy::kPipeline);
+  EXPECT_THAT(to_text(plan.recipe, 6), HasSubstr("3 stages x 2 replicas"));
+}
+
+TEST(Search, GivesAFasterDeviceMoreOfTheWork) {
+  for (const Strategy strategy : {Strategy::kData, Strategy::kPipeline, Strategy::kTensor}) {
+    Machine machine = imagined_gpus(2);
+    machine.devices[1].speeds.product *= 3;
+    const Plan plan = plan_of({.blocks = 8, .rows = 8192}, machine, strategy);
+    EXPECT_NEAR(flops_on(plan, 1) / flops_on(plan, 0), 3, 0.5) << name_of(strategy);
+  }
+}
+
+TEST(Search, GivesALargerDeviceMoreOfTheStateWhenEvenSharesDoNotFit) {
+  const SyntheticStep::Sizes sizes{.blocks = 16, .rows = 64};
+  const int64_t whole = peak_of(plan_of(sizes, imagined_gpus(1)));
+  Machine machine = imagined_gpus(2, whole);
+  machine.devices[0].memory = whole / 4;
+  machine.devices[1].memory = whole * 3 / 4;
+  const Plan plan = plan_of(sizes, machine);
+  EXPECT_LE(plan.forecast.devices[0].peak_bytes, whole / 4);
+  EXPECT_GT(plan.forecast.devices[1].peak_bytes, 2 * plan.forecast.devices[0].peak_bytes);
+}
+
+TEST(Search, RecomputesWhereABatchOfOneRowIsTooLarge) {
+  // Each cap is just below what the last plan took.
+  std::set<std::string> recipes;
+  int64_t cap = int64_t{40} << 30;
+  try {
+    for (int i = 0; i < 40; ++i) {
+      const Plan plan = plan_of({.blocks = 16, .rows = 64, .width = 2}, imagined_gpus(1, cap));
+      ASSERT_LE(peak_of(plan), cap);
+      cap = peak_of(plan) - 1;
+      recipes.insert(to_text(plan.recipe, 1));
+    }
+    FAIL() << "the plans never ran out";
+  } catch (const OutOfMemoryError& error) {
+    EXPECT_THAT(error.what(), AllOf(HasSubstr("on gpu:0"), HasSubstr("is missing"), HasSubstr("largest tensors")));
+  }
+  EXPECT_THAT(recipes,
+              AllOf(testing::Contains(HasSubstr("micro-batches")), testing::Contains(HasSubstr("recomputing"))));
+}
+
+TEST(Search, LeavesRoomForWhatIsHeldOutsideTheGraph) {
+  Problem problem = SyntheticStep({.rows = 8192}).on(imagined_gpus(1));
+  const int64_t roomy = peak_of(Planner().plan(problem));
+  problem.held = {problem.machine.devices[0].memory - roomy * 2 / 3};
+  EXPECT_LE(peak_of(Planner().plan(problem)), roomy * 2 / 3);
+}
+
+TEST(Pipeline, AlternatesForwardAndBackwardAndKeepsItsDevicesBusy) {
+  const Plan plan = plan_of({.blocks = 8, .rows = 32768}, imagined_gpus(4), Strategy::kPipeline);
+  ASSERT_GT(plan.recipe.rounds, 8);
+  for (int device = 0; device < 4; ++device) {
+    EXPECT_GT(plan.forecast.devices[device].busy_seconds, 0.85 * plan.forecast.seconds);
+    int turns = 0;
+    bool backward = false;
+    for (const int index : plan.streams[device]) {
+      const Node& node = plan.program.nodes[index];
+      if (is_heavy(node.work) && std::exchange(backward, node.origin.backward) != node.origin.backward) ++turns;
+    }
+    EXPECT_GT(turns, 4);
+  }
+}
+
+TEST(Pipeline, SendsNoWeightAndNoWeightsGradient) {
+  const Plan plan = plan_of({.blocks = 4, .rows = 96}, imagined_gpus(4), Strategy::kPipeline);
+  for (size_t n = 0; n < plan.steps.size(); ++n) {
+    if (plan.steps[n].sender == kHost) continue;
+    EXPECT_LE(plan.program.values[plan.program.nodes[n].outputs.front()].numel(), 96 * 4096 / plan.recipe.rounds);
+  }
+}
+
+TEST(DataParallel, ReducesGradientsToTheirOwnersWhileBackwardRuns) {
+  const Plan plan = plan_of({.blocks = 4, .rows = 4096}, imagined_gpus(2), Strategy::kData);
+  const std::vector<int>& stream = plan.streams[0];
+  const auto node_of = [&](int index) -> const Node& { return plan.program.nodes[index]; };
+  const auto is_product = [&](int index) { return is_heavy(node_of(index).work); };
+  const auto brings_gradient = [&](int index) {
+    return plan.steps[index].sender == 1 && node_of(index).origin.backward;
+  };
+  const auto last_product = std::find_if(stream.rbegin(), stream.rend(), is_product).base();
+  EXPECT_GT(std::count_if(stream.begin(), last_product, brings_gradient),
+            4 * std::count_if(last_product, stream.end(), brings_gradient));
+}
+
+TEST(Pins, AreKeptAndTheRestIsPlannedAroundThem) {
+  Problem problem = SyntheticStep({.blocks = 4, .rows = 16384}).on(imagined_gpus(3));
+  for (int input = 1; input <= 6; ++input) problem.inputs[input].pin = 2;
+  const Plan plan = Planner().plan(problem);
+  for (int input = 1; input <= 6; ++input) EXPECT_EQ(plan.input_layouts[input], Layout::whole(2));
+  for (int device = 0; device < 3; ++device) EXPECT_GT(flops_on(plan, device), flops_on(plan, 2) / 3);
+}
+
+}  // namespace
+}  // namespace tutti
