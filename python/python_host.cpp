@@ -48,38 +48,50 @@ class ReleasedGil {
 class InterruptWatch {
  public:
   InterruptWatch() {
-    sigaction(SIGINT, nullptr, &previous);
-    if (previous.sa_handler == SIG_IGN || previous.sa_handler == SIG_DFL || (previous.sa_flags & SA_SIGINFO) != 0)
+    const std::scoped_lock lock(mutex);
+    struct sigaction present{};
+    sigaction(SIGINT, nullptr, &present);
+    if (watchers++ > 0 || present.sa_handler == note || present.sa_handler == SIG_IGN ||
+        present.sa_handler == SIG_DFL || (present.sa_flags & SA_SIGINFO) != 0) {
       return;
-    struct sigaction noting = previous;
-    noting.sa_handler = [](int signal) {
-      interrupted = true;
-      previous.sa_handler(signal);
-    };
-    installed_ = sigaction(SIGINT, &noting, nullptr) == 0;
+    }
+    previous = present.sa_handler;
+    present.sa_handler = note;
+    sigaction(SIGINT, &present, nullptr);
   }
   InterruptWatch(const InterruptWatch&) = delete;
   InterruptWatch& operator=(const InterruptWatch&) = delete;
   ~InterruptWatch() {
-    if (installed_) sigaction(SIGINT, &previous, nullptr);
+    const std::scoped_lock lock(mutex);
+    struct sigaction present{};
+    sigaction(SIGINT, nullptr, &present);
+    // Another thread may have set a handler of its own meanwhile.
+    if (--watchers > 0 || present.sa_handler != note) return;
+    present.sa_handler = previous;
+    sigaction(SIGINT, &present, nullptr);
   }
 
   static inline std::atomic<bool> interrupted = false;
 
  private:
-  static inline struct sigaction previous{};
-  static inline std::mutex one_at_a_time;
-  std::scoped_lock<std::mutex> lock_{one_at_a_time};
-  bool installed_ = false;
+  static void note(int signal) {
+    interrupted = true;
+    previous.load()(signal);
+  }
+
+  static inline std::atomic<void (*)(int)> previous = nullptr;
+  static inline std::mutex mutex;
+  static inline int watchers = 0;
 };
 
 void wait_without_gil(c10::function_ref<void()> briefly) {
   const bool on_main_thread = PyThread_get_thread_ident() == main_thread;
   {
-    std::optional<ReleasedGil> released;
-    if (PyGILState_Check() != 0) released.emplace();
+    // It outlasts the wait for the GIL, which busy threads can make long.
     std::optional<InterruptWatch> watch;
     if (!on_main_thread && tutti::in_backward()) watch.emplace();
+    std::optional<ReleasedGil> released;
+    if (PyGILState_Check() != 0) released.emplace();
     briefly();
   }
   if (on_main_thread) {

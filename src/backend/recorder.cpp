@@ -292,20 +292,24 @@ void Recorder::configure(const Settings& changes) {
   // Pending work runs under the settings that it was recorded under, and nothing may be left on a pool that goes.
   const auto settle = [&] {
     do {
-      lock.unlock();
+      Waiter patient = unlock(lock);
+      patient.timeout = std::max(patient.timeout, wanted.timeout_seconds);
+      patient.wait_until_at_most(0);
       synchronize();
       lock.lock();
     } while (!pool_->executor().idle());
   };
-  if (pool_ && (new_pool || wanted.strategy != config().strategy)) settle();
+  // A stall that has been reported is not waited for again, unless the user now allows it longer.
+  const bool stuck = new_pool && pool_->executor().is_stuck() && wanted.timeout_seconds <= config().timeout_seconds;
+  if (pool_ && !stuck && (new_pool || wanted.strategy != config().strategy)) settle();
   std::shared_ptr<Pool> next;
   if (new_pool) {
     const Waiter old = unlock(lock);
     // The old devices may be the new ones, with less room.
-    old.pool->evacuate(old.timeout);
+    old.pool->evacuate(old.timeout, stuck);
     next = std::make_shared<Pool>(wanted);
     lock.lock();
-    if (!pool_->executor().idle()) settle();
+    if (!stuck && !pool_->executor().idle()) settle();
     pool_ = next;
   }
   settings_ = merged(settings_, changes);
@@ -324,11 +328,14 @@ void Recorder::shut_down() noexcept {
     std::unique_lock lock(recorder.mutex_);
     const std::shared_ptr<Pool> pool = recorder.pool_;
     if (!pool) return;
-    const double timeout =
-        std::min(pool->executor().is_stuck() ? kStuckExitSeconds : kExitSeconds, recorder.config().timeout_seconds);
+    Executor& executor = pool->executor();
+    const bool unwanted = executor.was_given_up();
+    const double timeout = std::min(unwanted ? kStuckExitSeconds : kExitSeconds, recorder.config().timeout_seconds);
     lock.unlock();
-    pool->executor().wait_until_at_most(0, timeout);
-    if (const auto failure = pool->executor().take_failure()) failure->raise("an error was never read: ");
+    if (unwanted) executor.abandon();
+    executor.wait_until_at_most(0, timeout);
+    const FailureRef failure = executor.take_failure();
+    if (failure && !unwanted) failure->raise("an error was never read: ");
   } catch (const std::exception& error) {
     given_up = true;
     std::cerr << error.what() << '\n';

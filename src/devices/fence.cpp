@@ -24,8 +24,8 @@ bool Fence::wait(double seconds) const {
   constexpr double kSpinSeconds = 1e-3;
   constexpr double kLongestNap = 0.01;
   const auto start = std::chrono::steady_clock::now();
-  while (!passed()) {
-    const double waited = Seconds(std::chrono::steady_clock::now() - start).count();
+  // The time is taken before the question, so that "no" is always an answer from after the deadline.
+  for (double waited = 0; !passed(); waited = Seconds(std::chrono::steady_clock::now() - start).count()) {
     if (waited >= seconds) return false;
     // Naps grow with the wait, so that they make it at most 1% longer.
     if (waited < kSpinSeconds)

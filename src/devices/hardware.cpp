@@ -48,8 +48,7 @@ Hardware::Hardware(const Config& config, const std::function<void(std::string)>&
     for (const auto& to : devices_) links_.emplace_back(from == kHost ? nullptr : devices_[from], to);
   }
   check_links(config, doing);
-  doing("measuring the devices' speeds");
-  measure();
+  measure(doing);
   set_budgets(caps);
 }
 
@@ -82,6 +81,8 @@ void Hardware::open_devices(const Config& config) {
     if (!on_host) groups[i].cpus.clear();
     devices_.push_back(platform != nullptr ? make_accelerator(*platform, specs_[i].index, groups[i])
                                            : make_cpu_device(cpus++, groups[i]));
+    // A device that failed under an earlier pool says so here, and not in the first step.
+    devices_.back()->mark();
     reading_streams_.push_back(side_stream(*devices_.back()));
     machine_.devices.push_back({.name = devices_.back()->name(), .accelerator = platform != nullptr});
   }
@@ -117,7 +118,7 @@ void Hardware::check_links(const Config& config, const std::function<void(std::s
   if (!untried.empty()) warnings_.push_back(link_warning(Verdict::kUntried, untried, Iommu::kTranslating));
 }
 
-void Hardware::measure() {
+void Hardware::measure(const std::function<void(std::string)>& doing) {
   const std::string host = describe_host();
   // Devices with one identity are equal. No more of them are measured than can work at once.
   const size_t cores = core_groups(1).front().threads;
@@ -129,6 +130,7 @@ void Hardware::measure() {
     const auto& equals = kinds[identities_[i]];
     const std::string key = host + ", " + std::to_string(equals.size()) + " x " + identities_[i];
     const std::vector<double> figures = cached_figures(cache_folder(), key, kSpeedFields.size(), [&] {
+      doing("measuring the speed of " + devices_[i]->name());
       std::vector<double> means(kSpeedFields.size());
       for (const Speeds& speeds : measure_devices(equals)) {
         for (size_t f = 0; f < means.size(); ++f)
@@ -154,6 +156,7 @@ void Hardware::measure() {
                               identities_[to] + (link(from, to).is_direct() ? ", direct" : "");
       if (!known.contains(key)) {
         const std::vector<double> figures = cached_figures(cache_folder(), key, 2, [&] {
+          doing("measuring the link from " + name_of_link(from, to));
           const LinkSpeed speed =
               measure_link(link(from, to), from == kHost ? nullptr : devices_[from].get(), *devices_[to]);
           return std::vector{speed.bytes_per_second, speed.latency};

@@ -17,7 +17,8 @@ namespace tutti {
 class Hardware {
  public:
   /// Opens the devices that `config` lists, or the machine's own, on the calling thread. It tells `doing` what it is
-  /// about to do, which may hang if a driver does. Throws `DeviceError` if a device is missing.
+  /// about to do, which may hang if a driver does; `doing` may throw, to end it. Throws `DeviceError` if a device is
+  /// missing.
   Hardware(const Config& config, const std::function<void(std::string)>& doing);
 
   int size() const { return static_cast<int>(devices_.size()); }
@@ -45,7 +46,7 @@ class Hardware {
  private:
   void open_devices(const Config& config);
   void check_links(const Config& config, const std::function<void(std::string)>& doing);
-  void measure();
+  void measure(const std::function<void(std::string)>& doing);
   void set_budgets(const std::vector<int64_t>& caps);
   std::vector<int> indices_of(const Platform& platform) const;
 

@@ -6,6 +6,9 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
+#include <random>
+
 namespace tutti {
 namespace {
 
@@ -30,9 +33,9 @@ Tensor empty_like_on(const Device& device, const Tensor& tensor) {
 /// On the current stream. The host's allocator keeps pinned memory from reuse until its copies are done.
 Tensor to_pinned(const Device& device, const Tensor& tensor) { return pinned_like(device, tensor).copy_(tensor, true); }
 
-Tensor sample_of(const Device& device, const Tensor& dense) {
+Tensor tail_of(const Tensor& dense) {
   const int64_t count = std::min(dense.numel(), kSampleElements);
-  return to_pinned(device, dense.as_strided({count}, {1}, dense.storage_offset() + dense.numel() - count));
+  return dense.as_strided({count}, {1}, dense.storage_offset() + dense.numel() - count);
 }
 
 /// The allocator then doesn't hand the memory out again before the stream is through with it.
@@ -41,6 +44,13 @@ void announce_use(const Tensor& tensor, const c10::Stream& stream) {
 }
 
 }  // namespace
+
+Tensor random_words(int64_t count) {
+  thread_local std::mt19937_64 engine(std::random_device{}());
+  const Tensor words = at::detail::empty_cpu({count}, at::kLong);
+  std::generate_n(static_cast<uint64_t*>(words.mutable_data_ptr()), count, std::ref(engine));
+  return words;
+}
 
 std::optional<c10::Stream> side_stream(const Device& device, bool urgent) {
   if (!device.stream()) return std::nullopt;
@@ -79,6 +89,15 @@ Arrival Link::upload(const Tensor& tensor) const {
   return {.tensor = std::move(copy), .done = Fence::after(*in_)};
 }
 
+Arrival Link::trial(int64_t bytes) const {
+  const Tensor sent = random_words(bytes / static_cast<int64_t>(sizeof(int64_t)) + 1);
+  const c10::StreamGuard source(*out_);
+  const Tensor there = put(*from_, sent);
+  const c10::StreamGuard destination(*in_);
+  const Tensor received = to_pinned(*to_, empty_like_on(*to_, there).copy_(there, true));
+  return {.tensor = {}, .done = Fence::after(*in_), .sent = sent, .received = received};
+}
+
 // Between two accelerators:
 //
 //   source's kernels        ── make ──┬────────────────────────┬─ release ──
@@ -101,9 +120,14 @@ Arrival Link::carry(const Tensor& tensor, const Fence& ready, bool with_sample) 
   if (direct_ || out_ == in_) {
     const c10::StreamGuard source(*out_);
     const c10::StreamGuard destination(*in_);
-    if (with_sample) arrival.sent = sample_of(*from_, tensor);
+    // All that can run out is taken first: a throw would free the tensors under a copy that nobody waits for.
+    if (with_sample) {
+      arrival.sent = pinned_like(*from_, tail_of(tensor));
+      arrival.received = pinned_like(*to_, arrival.sent);
+      arrival.sent.copy_(tail_of(tensor), true);
+    }
     arrival.tensor.copy_(tensor, true);
-    if (with_sample) arrival.received = sample_of(*to_, arrival.tensor);
+    if (with_sample) arrival.received.copy_(tail_of(arrival.tensor), true);
   } else {
     const Arrival pinned = download(*from_, tensor, *out_);
     pinned.done.hold_back(*in_);

@@ -35,6 +35,10 @@ class Link {
   /// that is on an accelerator until the copy is done. One on the host may have any strides, and is read at once.
   Arrival carry(const at::Tensor& tensor, const Fence& ready, bool with_sample = false) const;
 
+  /// Starts a direct copy of about `bytes` of fresh random data, which waits for no kernel. It has `sent` and
+  /// `received` and no tensor. Any thread may call it.
+  Arrival trial(int64_t bytes) const;
+
  private:
   Arrival upload(const at::Tensor& tensor) const;
 
@@ -44,6 +48,9 @@ class Link {
   std::optional<c10::Stream> in_;
   std::atomic<bool> direct_;
 };
+
+/// On the host. Fresh each time, so that what an earlier copy left in memory cannot pass for a later one.
+at::Tensor random_words(int64_t count);
 
 /// A stream of the device's that is not its kernels'. None for a CPU device.
 std::optional<c10::Stream> side_stream(const Device& device, bool urgent = false);

@@ -1,11 +1,8 @@
 #include "devices/link_check.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <random>
 
 #include "devices/link.h"
 
@@ -16,12 +13,13 @@ namespace {
 constexpr std::array<int64_t, 2> kProbeSizes{32, int64_t{1} << 19};
 constexpr double kProbeSeconds = 0.4;
 
-/// Fresh each time, so that what an earlier probe left in memory cannot pass for this one's.
-at::Tensor random_words(int64_t count) {
-  const at::Tensor words = at::empty({count}, at::kLong);
-  std::mt19937_64 engine(std::random_device{}());
-  std::generate_n(static_cast<uint64_t*>(words.mutable_data_ptr()), count, std::ref(engine));
-  return words;
+/// In slices, so that a thread which was kept from running does not take that for a stall.
+bool ends_within(const Fence& fence, double seconds) {
+  constexpr int kSlices = 8;
+  for (int slice = 0; slice < kSlices; ++slice) {
+    if (fence.wait(seconds / kSlices)) return true;
+  }
+  return false;
 }
 
 Verdict probe_with(const at::Tensor& data, const Link& link, Device& from, Device& to, double seconds) {
@@ -31,7 +29,7 @@ Verdict probe_with(const at::Tensor& data, const Link& link, Device& from, Devic
   ready.wait();
   Arrival arrival;
   to.visit([&] { arrival = link.carry(source, ready); });
-  if (!arrival.done.wait(seconds)) {
+  if (!ends_within(arrival.done, seconds)) {
     // The copy may yet go on, so its memory must never be used again.
     source.unsafeReleaseTensorImpl();
     arrival.tensor.unsafeReleaseTensorImpl();
@@ -69,8 +67,7 @@ Verdict probe(const std::shared_ptr<Device>& from, const std::shared_ptr<Device>
 
 std::string link_remedy() {
   return "The likely cause is the IOMMU or PCIe ACS, or cards that only claim peer access. To fix it, boot with "
-         "iommu=pt "
-         "or turn off the IOMMU (VT-d, AMD-Vi) and ACS in the BIOS, and update the driver.";
+         "iommu=pt or turn off the IOMMU (VT-d, AMD-Vi) and ACS in the BIOS, and update the driver.";
 }
 
 std::string link_warning(Verdict verdict, std::span<const std::string> names, Iommu iommu) {

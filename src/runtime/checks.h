@@ -30,18 +30,15 @@ class Checks {
     open_.push_back(std::move(check));
   }
 
-  /// Waits for the evidence of all checks so far, and calls `fail(node, what)` for each that finds something. It
-  /// returns only when that has been done, even if another thread is doing it.
-  template <typename Fail>
-  void settle(Fail fail) {
+  /// Calls `conclude` with each check so far. It returns only when that has been done, even if another thread is doing
+  /// it.
+  template <typename Conclude>
+  void settle(Conclude conclude) {
     const std::scoped_lock one_at_a_time(settling_);
     std::unique_lock lock(adding_);
     const std::vector<Check> checks = std::exchange(open_, {});
     lock.unlock();
-    for (const Check& check : checks) {
-      check.ready.wait();
-      if (const std::string wrong = check.judge(); !wrong.empty()) fail(check.node, wrong);
-    }
+    for (const Check& check : checks) conclude(check);
   }
 
  private:

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "observe/journal.h"
+#include "runtime/run.h"
 #include "runtime/tensors.h"
 #include "runtime/waiting.h"
 
@@ -29,8 +30,9 @@ struct Executor::State {
   /// The first run's outputs are being made ready, and its failure is not yet known.
   bool finishing = false;
   bool stopping = false;
-  /// The progress at which a wait last ended early.
-  std::optional<std::pair<int64_t, int64_t>> given_up_at;
+  /// The progress at which a wait last timed out.
+  std::optional<std::pair<int64_t, int64_t>> stuck_at;
+  bool given_up = false;
   FailureRef failure;
   std::atomic<bool> has_failure = false;
   Stats stats;
@@ -126,7 +128,11 @@ void Executor::submit(std::shared_ptr<const Program> program, Launch launch) {
 
 void Executor::wait(c10::function_ref<bool()> over, double timeout) const {
   State& state = *state_;
-  if (const std::scoped_lock lock(state.mutex); over()) return;
+  {
+    const std::scoped_lock lock(state.mutex);
+    state.given_up = false;
+    if (over()) return;
+  }
   std::pair<int64_t, int64_t> seen{-1, -1};
   const auto slice = [&] {
     std::unique_lock lock(state.mutex);
@@ -137,11 +143,12 @@ void Executor::wait(c10::function_ref<bool()> over, double timeout) const {
   try {
     wait_patiently(timeout, slice, [&] {
       const std::scoped_lock lock(state.mutex);
+      state.stuck_at = seen;
       return state.queue.empty() ? std::string() : state.queue.front()->stall_report();
     });
   } catch (...) {
     const std::scoped_lock lock(state.mutex);
-    state.given_up_at = seen;
+    state.given_up = true;
     throw;
   }
 }
@@ -165,7 +172,17 @@ bool Executor::idle() const {
 
 bool Executor::is_stuck() const {
   const std::scoped_lock lock(state_->mutex);
-  return !state_->queue.empty() && state_->given_up_at == state_->progress();
+  return !state_->queue.empty() && state_->stuck_at == state_->progress();
+}
+
+bool Executor::was_given_up() const {
+  const std::scoped_lock lock(state_->mutex);
+  return !state_->queue.empty() && state_->given_up;
+}
+
+void Executor::abandon() {
+  const std::scoped_lock lock(state_->mutex);
+  for (const auto& run : state_->queue) run->abandon();
 }
 
 bool Executor::has_failure() const { return state_->has_failure; }

@@ -8,7 +8,9 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/run.h"
+#include "observe/step_record.h"
+#include "runtime/program.h"
+#include "tutti/stats.h"
 
 namespace tutti {
 
@@ -35,8 +37,14 @@ class Executor {
 
   bool idle() const;
 
-  /// Whether the last wait gave up, and nothing has happened since.
+  /// Whether a wait has timed out, and nothing has happened since.
   bool is_stuck() const;
+
+  /// Whether the last wait timed out or was interrupted, and work is left.
+  bool was_given_up() const;
+
+  /// The runs that have been submitted start no more ops, and so fail.
+  void abandon();
 
   /// What went wrong and has not been taken yet. Until it is, updates are dropped.
   bool has_failure() const;

@@ -1,8 +1,10 @@
 #include "runtime/pool.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <future>
 #include <iostream>
+#include <map>
 
 #include "observe/explain.h"
 #include "observe/journal.h"
@@ -25,16 +27,26 @@ uint64_t next_pool_id() {
   return ++last;
 }
 
+std::atomic<int> starts_under_way = 0;
+
+/// A start that was given up must not still be inside PyTorch while that is being destroyed, unless it hangs there.
+void wait_for_starts() {
+  constexpr int kMostSlices = 40;
+  for (int slice = 0; slice < kMostSlices && starts_under_way > 0; ++slice) std::this_thread::sleep_for(kWaitSlice);
+}
+
 /// On a thread of its own, which is left behind if a driver hangs.
 std::shared_ptr<Hardware> open_hardware(const Config& config) {
   struct Status {
     std::mutex mutex;
     std::string doing;
+    std::atomic<bool> given_up = false;
   };
   const auto status = std::make_shared<Status>();
   std::packaged_task<std::shared_ptr<Hardware>()> task([config, status] {
     try {
       return std::make_shared<Hardware>(config, [&](std::string doing) {
+        if (status->given_up) throw DeviceError("nobody waits for this pool any more.");
         const std::scoped_lock lock(status->mutex);
         status->doing = std::move(doing);
       });
@@ -43,15 +55,25 @@ std::shared_ptr<Hardware> open_hardware(const Config& config) {
     }
   });
   auto future = task.get_future();
-  std::thread(std::move(task)).detach();
+  ++starts_under_way;
+  std::thread([task = std::move(task)]() mutable {
+    std::exchange(task, {})();
+    --starts_under_way;
+  }).detach();
   std::string seen;
   const auto slice = [&] {
     if (future.wait_for(kWaitSlice) == std::future_status::ready) return Waited::kDone;
     const std::scoped_lock lock(status->mutex);
     return std::exchange(seen, status->doing) != status->doing ? Waited::kProgress : Waited::kNothing;
   };
-  wait_patiently(std::max(config.timeout_seconds, kLeastStartSeconds), slice,
-                 [&] { return " the pool is " + seen + "."; });
+  try {
+    wait_patiently(std::max(config.timeout_seconds, kLeastStartSeconds), slice,
+                   [&] { return " the pool is " + seen + "."; });
+  } catch (...) {
+    status->given_up = true;
+    [[maybe_unused]] static const int registered = std::atexit(wait_for_starts);
+    throw;
+  }
   return future.get();
 }
 
@@ -123,14 +145,32 @@ std::optional<StepRecord> Pool::last_step() const {
   return step;
 }
 
-void Pool::evacuate(double timeout) {
-  if (hardware_->machine().shared_memory) return;
+void Pool::evacuate(double timeout, bool stuck) {
   const PlainDispatch plain;
+  if (stuck) executor_.abandon();
+  const auto lose = [](Resident& resident, std::string cause) {
+    resident.fail(std::make_shared<const Failure>(Failure{std::move(cause), Failure::Kind::kDevice}));
+  };
+  // A device that has not answered once is not waited for again.
+  std::map<std::string, std::string> silent;
+  const auto patience = [&](const Fence& fence, const std::string& device) {
+    if (silent.contains(device)) throw DeviceError(silent[device]);
+    try {
+      patience_of(timeout)(fence, device);
+    } catch (const DeviceError& error) {
+      silent[device] = message_of(error);
+      throw;
+    }
+  };
   for (const auto& resident : ledger_->residents()) {
     try {
-      if (resident->ready() && !resident->failure()) resident->move_to_host(patience_of(timeout));
+      if (!resident->ready()) {
+        if (stuck) lose(*resident, "its pool had stalled, and was left for another.");
+      } else if (!resident->failure()) {
+        resident->move_to_host(patience);
+      }
     } catch (const DeviceError& error) {
-      resident->fail(std::make_shared<const Failure>(Failure{message_of(error), Failure::Kind::kDevice}));
+      lose(*resident, message_of(error));
     }
   }
 }

@@ -33,8 +33,9 @@ class Pool {
   /// The executor's, with the parameters' names if the user's language knows them. The caller must hold no lock.
   std::optional<StepRecord> last_step() const;
 
-  /// Moves every value out of the devices' own memory, for a pool that is idle and about to go.
-  void evacuate(double timeout);
+  /// Moves every value out of the devices' own memory, for a pool that is about to go, and is idle or `stuck`. What a
+  /// stuck run was to make, and what cannot be read, is left failed.
+  void evacuate(double timeout, bool stuck);
 
  private:
   const uint64_t id_;

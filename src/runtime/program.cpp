@@ -7,8 +7,7 @@ namespace tutti {
 Program::Program(Plan planned, const Machine& machine)
     : plan(std::move(planned)),
       uses(plan.program.values.size()),
-      input_of(owners_of(plan.program, plan.program.inputs, plan.input_layouts)),
-      sampled(plan.program.nodes.size()) {
+      input_of(owners_of(plan.program, plan.program.inputs, plan.input_layouts)) {
   const Graph& graph = plan.program;
   std::map<std::pair<int, int>, std::pair<int64_t, int>> largest;
   kernels.reserve(graph.nodes.size());
@@ -22,7 +21,9 @@ Program::Program(Plan planned, const Machine& machine)
     best = std::max(best, {graph.values[node.outputs.front()].bytes(), -n});
   }
   for (const ValueId output : graph.outputs) ++uses[output];
-  for (const auto& [link, best] : largest) sampled[-best.second] = best.first > 0;
+  for (const auto& [link, best] : largest) {
+    if (best.first > 0) sampled.push_back(-best.second);
+  }
 }
 
 }  // namespace tutti

@@ -24,8 +24,8 @@ struct Program {
   std::vector<int> uses;
   /// For each value, the launch's input that it is a part of, or -1.
   std::vector<int> input_of;
-  /// For each node, whether it is the largest transfer on its link, whose bytes are spot-checked in every run.
-  std::vector<bool> sampled;
+  /// The largest transfer on each link between two devices, by which every run checks that link.
+  std::vector<int> sampled;
 };
 
 struct Launch {

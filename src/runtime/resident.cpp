@@ -147,7 +147,9 @@ at::Tensor Resident::whole(Patience patience) {
   // Someone who reads a tensor element by element pays for joining it only once.
   if (shares_memory(parts) && parts.layout.kind == Kind::kPieces && is_contiguous(type_, parts.layout.cut)) {
     const std::scoped_lock lock(mutex_);
-    if (parts_.tensors.front().is_same(parts.tensors.front())) parts_ = spread(result, parts.layout, parts.hardware);
+    if (!parts_.tensors.empty() && parts_.tensors.front().is_same(parts.tensors.front())) {
+      parts_ = spread(result, parts.layout, parts.hardware);
+    }
   }
   return result;
 }

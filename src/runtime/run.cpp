@@ -3,7 +3,6 @@
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
-#include <cstring>
 #include <thread>
 
 namespace tutti {
@@ -13,6 +12,8 @@ namespace {
 constexpr auto kSpin = std::chrono::microseconds(200);
 /// An accelerator's stream gets a fence at least this often, so that a stall or a late error can be placed.
 constexpr int kStepsBetweenFences = 16;
+/// How often its worker looks which of them have been passed.
+constexpr int kStepsBetweenLooks = 4;
 
 Failure passed_on(const Failure& failure) {
   if (failure.is_old) return failure;
@@ -34,10 +35,17 @@ Run::Run(std::shared_ptr<const Program> program, Launch launch, std::shared_ptr<
       uses_left_(slots_.size()),
       clobbered_(launch_.inputs.size()),
       lanes_(hardware_->size()),
-      marks_(program_ && !shared_memory_ ? program_->kernels.size() : 0) {
+      marks_(program_ && !shared_memory_ ? program_->kernels.size() : 0),
+      trials_(program_ ? program_->sampled.size() : 0) {
   for (Lane& lane : lanes_) lane.bytes_from.resize(lanes_.size());
   if (program_) record_.spans.resize(program_->kernels.size());
   if (launch_.refusal) fail(*launch_.refusal);
+}
+
+void Run::note_moving(std::shared_ptr<Resident> resident) {
+  if (shared_memory_) return;
+  const std::scoped_lock lock(mutex_);
+  std::swap(moving_, resident);
 }
 
 void Run::bind_input(size_t index, std::span<const ValueId> parts, bool is_fallback) {
@@ -46,12 +54,14 @@ void Run::bind_input(size_t index, std::span<const ValueId> parts, bool is_fallb
   if (const auto failure = resident.failure()) return fail(passed_on(*failure));
   try {
     std::vector<at::Tensor> tensors = resident.parts(plan().input_layouts[index], hardware_, plan().joined[index]);
+    const bool is_given = launch_.inputs[index].donated && !is_fallback;
+    if (!is_given && !shared_memory_) borrowed_.insert(borrowed_.end(), tensors.begin(), tensors.end());
     for (size_t i = 0; i < parts.size(); ++i) {
       if (program_->uses[parts[i]] > 0) slots_[parts[i]] = std::move(tensors[i]);
     }
-    if (launch_.inputs[index].donated && !is_fallback) resident.release();
+    if (is_given) resident.release();
   } catch (const std::exception& error) {
-    fail(Failure::of("moving a tensor of " + to_text(resident.type()) + " to its place", error));
+    fail_to_move(index, error);
   }
 }
 
@@ -70,7 +80,6 @@ void Run::bind_host_inputs() {
 void Run::bind(const FailureRef& earlier) {
   if (earlier) fail(*earlier);
   bound_at_ = Clock::now();
-  moving_inputs_ = true;
   std::call_once(host_bound_, [&] { bind_host_inputs(); });
   std::vector<bool> is_fallback(launch_.inputs.size());
   for (const Launch::Output& output : launch_.outputs) {
@@ -80,22 +89,25 @@ void Run::bind(const FailureRef& earlier) {
   for (size_t i = 0; i < launch_.inputs.size() && !shared_memory_; ++i) {
     Resident& resident = *launch_.inputs[i].resident;
     try {
-      if (!resident.failure() && !resident.is_at(plan().input_layouts[i], *hardware_))
-        resident.move_to_host(endless_patience);
+      if (resident.failure() || resident.is_at(plan().input_layouts[i], *hardware_)) continue;
+      note_moving(launch_.inputs[i].resident);
+      resident.move_to_host(endless_patience);
+      ++inputs_bound_;
     } catch (const std::exception& error) {
-      fail(Failure::of("moving a tensor to the host", error));
+      fail_to_move(i, error);
     }
   }
   std::span parts(plan().program.inputs);
   for (size_t i = 0; i < launch_.inputs.size(); ++i) {
     const Layout& layout = plan().input_layouts[i];
+    note_moving(launch_.inputs[i].resident);
     if (!layout.on_host())
       bind_input(i, parts.first(layout.shares.size()), is_fallback[i]);
     else if (launch_.inputs[i].donated && !is_fallback[i])
       launch_.inputs[i].resident->release();
     parts = parts.subspan(layout.shares.size());
   }
-  moving_inputs_ = false;
+  note_moving(nullptr);
 }
 
 void Run::wait(const Step::Wait& until, Lane& lane) {
@@ -113,28 +125,6 @@ void Run::wait(const Step::Wait& until, Lane& lane) {
   lane.waits_for = -1;
 }
 
-void Run::transfer(int index, const at::Tensor& source, at::Tensor& result) {
-  const Step& step = plan().steps[index];
-  const int device = plan().program.nodes[index].device;
-  if (shared_memory_) {
-    result = source;
-  } else {
-    const Link& link = hardware_->link(step.sender, device);
-    const Fence ready = step.fences.empty() ? Fence() : marks_[step.fences.front()].done;
-    Arrival arrival = link.carry(source, ready, program_->sampled[index] && link.is_direct());
-    marks_[index] = {arrival.room, arrival.done};
-    result = std::move(arrival.tensor);
-    if (arrival.sent.defined()) {
-      checks_.add({index, arrival.done, [sent = arrival.sent, received = arrival.received] {
-                     const bool same =
-                         std::memcmp(sent.const_data_ptr(), received.const_data_ptr(), sent.nbytes()) == 0;
-                     return std::string(same ? "" : "it delivered wrong data");
-                   }});
-    }
-  }
-  if (step.sender != kHost) lanes_[device].bytes_from[step.sender] += source.numel() * source.element_size();
-}
-
 void Run::run_node(int index) {
   const Node& node = plan().program.nodes[index];
   const Step& step = plan().steps[index];
@@ -144,6 +134,7 @@ void Run::run_node(int index) {
     if (--uses_left_[input] == 0) slots_[input].reset();
   }
   if (node.outputs.empty() || !std::ranges::all_of(inputs, &at::Tensor::defined)) return;
+  if (abandoned_) return fail({"its pool was given up before it had finished."});
 
   c10::SmallVector<at::Tensor, 8> outputs(node.outputs.size());
   const auto overwrites_input = [&](const Step::Reuse& reuse) {
@@ -175,6 +166,17 @@ void Run::run_node(int index) {
   }
 }
 
+/// A failed device no longer says which of its fences it had passed, so that has to be noted beforehand.
+void Run::note_sound_steps(int device, int until) {
+  Lane& lane = lanes_[device];
+  for (; lane.searched < until; ++lane.searched) {
+    const int index = plan().streams[device][lane.searched];
+    if (!program_->kernels[index] || !marks_[index].done) continue;
+    if (!marks_[index].done.passed()) return;
+    lane.sound = lane.searched + 1;
+  }
+}
+
 void Run::take_step(int device) {
   Lane& lane = lanes_[device];
   const int position = lane.done.load(std::memory_order_relaxed);
@@ -191,7 +193,11 @@ void Run::take_step(int device) {
       const bool on_own_stream = program_->kernels[index] || plan().program.nodes[index].outputs.empty();
       for (size_t i = 0; i < step.fences.size() && on_own_stream; ++i) own.await(marks_[step.fences[i]].done);
       run_node(index);
-      if (on_own_stream && (step.fenced || position % kStepsBetweenFences == 0)) marks_[index].done = own.mark();
+      // After a failure, a fence also shows at once whether the device is lost.
+      if (on_own_stream && (step.fenced || failed_ || position % kStepsBetweenFences == 0)) {
+        marks_[index].done = own.mark();
+      }
+      if (position % kStepsBetweenLooks == 0) note_sound_steps(device, position - kStepsBetweenFences);
     } catch (const std::exception& error) {
       lose_device(device, error);
     }
@@ -245,6 +251,7 @@ bool Run::drain(int device, double seconds) {
   try {
     const bool over = lane.end.wait(seconds);
     if (lane.end) lane.busy_seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    if (!over) note_sound_steps(device, lane.done);
     return over;
   } catch (const std::exception& error) {
     lose_device(device, error);

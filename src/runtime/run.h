@@ -16,7 +16,8 @@
 namespace tutti {
 
 /// A node that fails leaves its outputs undefined, and so does every node that reads one. The rest still runs.
-/// run.cpp has what the workers do, run_outcome.cpp what becomes of the outputs, and run_watch.cpp what others may ask.
+/// run.cpp has what the workers do, run_checks.cpp the transfers and what is judged late, run_outcome.cpp what becomes
+/// of the outputs, and run_watch.cpp what others may ask.
 class Run {
  public:
   /// `program` is null for a launch that has been refused.
@@ -35,7 +36,10 @@ class Run {
   /// Called once, after every device is drained. Makes the outputs ready, and returns what went wrong.
   FailureRef finish();
 
-  /// These are for after that.
+  /// Any thread may call this at any time. The nodes that have not begun then fail.
+  void abandon() { abandoned_ = true; }
+
+  /// These are for after `finish`.
   void count(Stats& stats) const;
   StepRecord record() &&;
 
@@ -57,6 +61,11 @@ class Run {
     std::atomic<int> waits_for = -1;
     /// The steps up to the first whose fence has not been passed. Only the watchdog uses it.
     int completed = 0;
+    /// The steps that are known to have run without a device error, and how far its worker has looked for more.
+    std::atomic<int> sound = 0;
+    int searched = 0;
+    /// If its device has failed, which and where. The run's mutex guards it.
+    std::string loss;
     /// After all its work.
     Fence end;
     std::atomic<bool> has_end = false;
@@ -72,20 +81,34 @@ class Run {
     Fence done;
   };
 
+  /// The fresh random data that crosses a direct link in every run, since a plan's own data may be all zeros.
+  struct Trial {
+    std::once_flag begun;
+    Fence done;
+    std::atomic<bool> has_done = false;
+  };
+
   void bind_host_inputs();
   void bind(const FailureRef& earlier);
   void bind_input(size_t index, std::span<const ValueId> parts, bool is_fallback);
+  void note_moving(std::shared_ptr<Resident> resident);
   void take_step(int device);
   void wait(const Step::Wait& until, Lane& lane);
   void run_node(int index);
   void transfer(int index, const at::Tensor& source, at::Tensor& result);
+  void note_sound_steps(int device, int until);
+  void try_link(size_t sampled);
   void settle_checks();
   void fail(Failure failure);
   void fail_at(int node, const std::exception& error);
   void lose_device(int device, const std::exception& error);
+  void fail_to_move(size_t input, const std::exception& error);
+  void report_losses();
+  std::string memory_advice(int device) const;
   std::string describe(int node) const;
   std::string range_text(int device, int first, int last) const;
   std::string activity(int device);
+  int stuck_transfer() const;
 
   void drop_tainted_outputs();
   bool fall_back(const Launch::Output& output);
@@ -100,6 +123,8 @@ class Run {
   const Clock::time_point start_ = Clock::now();
   Clock::time_point bound_at_ = start_;
   std::vector<at::Tensor> slots_;
+  /// The inputs that no node releases. Another thread may move their residents while a copy still reads them.
+  std::vector<at::Tensor> borrowed_;
   std::vector<std::atomic<int>> uses_left_;
   /// For each input, whether some of it has been overwritten.
   std::vector<std::atomic<bool>> clobbered_;
@@ -107,13 +132,19 @@ class Run {
   std::vector<Marks> marks_;
   StepRecord record_;
   Checks checks_;
-  std::atomic<bool> moving_inputs_ = false;
+  /// One for each of the program's sampled transfers.
+  std::vector<Trial> trials_;
+  /// The value that is being moved outside the plan, or null. The mutex guards it.
+  std::shared_ptr<Resident> moving_;
+  std::atomic<bool> abandoned_ = false;
   std::atomic<int> inputs_bound_ = 0;
   std::atomic<bool> failed_ = false;
   std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable progressed_;
   FailureRef failure_;
+  /// What the driver said when the first device failed.
+  std::string loss_;
   /// The nodes that were found to have failed after their results had been used.
   std::vector<int> tainted_;
   /// No result can be trusted.

@@ -10,7 +10,7 @@ namespace tutti {
 
 void Run::fail(Failure failure) {
   const std::scoped_lock lock(mutex_);
-  // A device that is lost explains whatever else went wrong.
+  // A bad link explains whatever else went wrong.
   const bool graver = failure_ && failure.kind == Failure::Kind::kDevice && failure_->kind != Failure::Kind::kDevice;
   if (!failure_ || graver) failure_ = std::make_shared<const Failure>(std::move(failure));
   failed_ = true;
@@ -21,44 +21,54 @@ void Run::fail_at(int node, const std::exception& error) {
   const Node& failed = plan().program.nodes[node];
   const auto line = std::ranges::find(launch_.lines, failed.origin.op, &decltype(launch_.lines)::value_type::first);
   if (line != launch_.lines.end()) failure.cause += " (called at " + *line->second + ")";
-  if (failure.kind == Failure::Kind::kOutOfMemory && failed.device != kHost) {
-    const Forecast::Device& forecast = plan().forecast.devices[failed.device];
-    const Machine::Device& device = hardware_->machine().devices[failed.device];
-    failure.cause += " The step was planned to take " + bytes_text(forecast.peak_bytes) + " of the " +
-                     bytes_text(device.memory) + " on " + device.name + "." + largest_text(forecast.largest) +
-                     " Set TUTTI_MEMORY lower to leave more room, use a smaller batch, or add a device.";
+  if (failure.kind == Failure::Kind::kOutOfMemory && failed.device != kHost)
+    failure.cause += memory_advice(failed.device);
+  fail(std::move(failure));
+}
+
+void Run::fail_to_move(size_t input, const std::exception& error) {
+  const Layout& layout = plan().input_layouts[input];
+  Failure failure =
+      Failure::of("moving a tensor of " + to_text(launch_.inputs[input].resident->type()) + " to its place", error);
+  if (failure.kind == Failure::Kind::kOutOfMemory && !layout.on_host()) {
+    const auto planned = [&](const Share& share) { return plan().forecast.devices[share.device].peak_bytes; };
+    failure.cause += memory_advice(std::ranges::max(layout.shares, {}, planned).device);
   }
   fail(std::move(failure));
 }
 
-void Run::lose_device(int device, const std::exception& error) {
-  // Its error comes late, and a failed device no longer says which of its fences it had passed.
-  const std::vector<int>& stream = plan().streams[device];
-  const int queued = std::min<int>(lanes_[device].done, static_cast<int>(stream.size()) - 1);
-  const std::string range = queued < 0 ? "" : " in " + range_text(device, 0, queued);
-  fail({hardware_->device(device).name() + " failed" + range + ": " + message_of(error) +
-            " What is on a failed device is lost. Start the process again, from a checkpoint.",
-        Failure::Kind::kDevice});
-  const std::scoped_lock lock(mutex_);
-  all_tainted_ = true;
+std::string Run::memory_advice(int index) const {
+  const Forecast::Device& forecast = plan().forecast.devices[index];
+  const Machine::Device& device = hardware_->machine().devices[index];
+  return " The step was planned to take " + bytes_text(forecast.peak_bytes) + " of the " + bytes_text(device.memory) +
+         " on " + device.name + "." + largest_text(forecast.largest) +
+         " Set TUTTI_MEMORY lower to leave more room, use a smaller batch, or add a device.";
 }
 
-void Run::settle_checks() {
-  checks_.settle([&](int node, const std::string& wrong) {
-    const int sender = plan().steps[node].sender;
-    if (sender == kHost) {
-      fail_at(node, std::runtime_error(wrong));
-    } else {
-      hardware_->link(sender, plan().program.nodes[node].device).avoid_direct_copies();
-      fail({describe(node) + " failed: " + wrong +
-                ", though that link passed its check. This step was dropped, and the link now goes " +
-                "through the host. " + link_remedy(),
-            Failure::Kind::kDevice});
-    }
-    const std::scoped_lock lock(mutex_);
-    tainted_.push_back(node);
-    all_tainted_ = all_tainted_ || sender != kHost;
-  });
+void Run::lose_device(int device, const std::exception& error) {
+  Lane& lane = lanes_[device];
+  const int last = std::min<int>(lane.done, static_cast<int>(plan().streams[device].size()) - 1);
+  const std::scoped_lock lock(mutex_);
+  if (lane.loss.empty()) {
+    lane.loss = hardware_->device(device).name() + " failed" +
+                (last < 0 ? "" : " in " + range_text(device, std::min<int>(lane.sound, last), last));
+  }
+  if (loss_.empty()) loss_ = message_of(error);
+  all_tainted_ = true;
+  failed_ = true;
+}
+
+/// One device can take others with it, and the first to notice need not be the one that was to blame.
+void Run::report_losses() {
+  std::string losses;
+  for (const Lane& lane : lanes_) {
+    if (!lane.loss.empty()) losses += (losses.empty() ? "" : ", and ") + lane.loss;
+  }
+  if (losses.empty()) return;
+  failure_ = std::make_shared<const Failure>(
+      Failure{losses + ": " + loss_ + (loss_.ends_with('.') ? "" : ".") +
+                  " What is on a failed device is lost. Start the process again, from a checkpoint.",
+              Failure::Kind::kDevice});
 }
 
 void Run::drop_tainted_outputs() {
@@ -80,6 +90,8 @@ void Run::drop_tainted_outputs() {
 bool Run::fall_back(const Launch::Output& output) {
   try {
     const Type& type = output.resident->type();
+    note_moving(output.resident);
+    ++inputs_bound_;
     at::Tensor before;
     if (output.replaces >= 0 && !clobbered_[output.replaces]) {
       Launch::Input& input = launch_.inputs[output.replaces];
@@ -105,12 +117,9 @@ bool Run::fall_back(const Launch::Output& output) {
 }
 
 FailureRef Run::finish() {
-  try {
-    settle_checks();
-  } catch (const std::exception& error) {
-    fail({"a device failed: " + message_of(error), Failure::Kind::kDevice});
-    all_tainted_ = true;
-  }
+  borrowed_.clear();
+  settle_checks();
+  report_losses();
   if (program_ && failure_) drop_tainted_outputs();
 
   std::vector<Parts> made(launch_.outputs.size());
@@ -147,6 +156,7 @@ FailureRef Run::finish() {
     if (input.parameter != nullptr) record_.parameters.push_back({i, input.resident->type(), input.parameter});
   }
   record_.seconds = std::chrono::duration<double>(Clock::now() - bound_at_).count();
+  note_moving(nullptr);
   slots_.clear();
   launch_.inputs.clear();
   launch_.outputs.clear();

@@ -1,15 +1,18 @@
 // What a run is doing, for the watchdog and for messages.
 #include <algorithm>
+#include <set>
 
 #include "runtime/run.h"
 
 namespace tutti {
 namespace {
 
-/// A device that has failed is for its worker to report.
+/// It asks more than once, so that no fence is blamed that is just being passed. A device that has failed is for its
+/// worker to report.
 bool is_passed(const Fence& fence) {
+  constexpr double kGlance = 1e-5;
   try {
-    return fence.passed();
+    return fence.passed() || fence.wait(kGlance);
   } catch (const std::exception&) {
     return true;
   }
@@ -55,6 +58,12 @@ std::string Run::activity(int device) {
   const Lane& lane = lanes_[device];
   const std::vector<int>& stream = plan().streams[device];
   const int done = lane.done;
+  // Only the steps after the last fence that it has passed can be what holds an accelerator up.
+  const auto range_to = [&](int last) {
+    int first = last;
+    while (first > 0 && (!marks_[stream[first - 1]].done || !program_->kernels[stream[first - 1]])) --first;
+    return range_text(device, first, last);
+  };
   const bool is_queued = lane.completed < done || (lane.has_end && !is_passed(lane.end));
   if (is_queued && done > 0) {
     const int last = std::min(lane.completed, done - 1);
@@ -62,33 +71,55 @@ std::string Run::activity(int device) {
     if (plan().program.nodes[stream[last]].op == ops::kTransfer && is_passed(marks.room) && !is_passed(marks.done)) {
       return "waits for " + describe(stream[last]);
     }
-    int first = last;
-    while (first > 0 && (!marks_[stream[first - 1]].done || !program_->kernels[stream[first - 1]])) --first;
-    return "is in or before " + range_text(device, first, last);
+    return "is in or before " + range_to(last);
   }
   if (done == std::ssize(stream)) return "has finished";
-  const std::string& op = op_of(plan().program.nodes[stream[done]]);
-  const int other = lane.waits_for;
-  return other < 0 ? "is running " + op : "waits for " + hardware_->device(other).name() + " before " + op;
+  const Node& next = plan().program.nodes[stream[done]];
+  const bool copies = next.op == ops::kTransfer;
+  if (const int other = lane.waits_for; other >= 0) {
+    return "waits for " + hardware_->device(other).name() + " before " +
+           (copies ? describe(stream[done]) : op_of(next));
+  }
+  if (copies) return "waits for " + describe(stream[done]);
+  return "is running " + (hardware_->device(device).stream() ? range_to(done) : op_of(next));
+}
+
+/// The first copy in the plan's order that could have started and has not ended, or -1.
+int Run::stuck_transfer() const {
+  const auto has_come = [&](int node) { return is_passed(marks_[node].done); };
+  std::vector<int> stuck;
+  std::set<std::pair<int, int>> busy;
+  for (int device = 0; device < std::ssize(lanes_) && !shared_memory_; ++device) {
+    for (int position = 0, done = lanes_[device].done; position < done; ++position) {
+      const int index = plan().streams[device][position];
+      const Step& step = plan().steps[index];
+      // A link's later copies only queue behind its first.
+      if (plan().program.nodes[index].op != ops::kTransfer || has_come(index) ||
+          !busy.emplace(step.sender, device).second) {
+        continue;
+      }
+      if (is_passed(marks_[index].room) && std::ranges::all_of(step.fences, has_come)) stuck.push_back(index);
+    }
+  }
+  for (size_t i = 0; i < trials_.size(); ++i) {
+    const int index = program_->sampled[i];
+    const bool is_first = !busy.contains({plan().steps[index].sender, plan().program.nodes[index].device});
+    if (is_first && trials_[i].has_done && !is_passed(trials_[i].done)) stuck.push_back(index);
+  }
+  return stuck.empty() ? -1 : std::ranges::min(stuck);
 }
 
 std::string Run::stall_report() {
-  if (!program_ || moving_inputs_) return " tensors are being moved to their devices, or back.";
+  if (const std::scoped_lock lock(mutex_); moving_) {
+    return " what is stuck is a copy of " + to_text(moving_->type()) + " between the host and its devices.";
+  }
+  if (!program_) return " the run has no plan.";
   std::string report;
-  // The first copy in the plan's order that could have started and has not ended.
-  int stuck = INT32_MAX;
   for (int device = 0; device < std::ssize(lanes_); ++device) {
     report += " " + hardware_->device(device).name() + " " + activity(device) + ";";
-    for (int position = 0, done = lanes_[device].done; position < done && !shared_memory_; ++position) {
-      const int index = plan().streams[device][position];
-      const auto has_come = [&](int other) { return is_passed(marks_[other].done); };
-      if (index < stuck && plan().program.nodes[index].op == ops::kTransfer && !has_come(index) &&
-          is_passed(marks_[index].room) && std::ranges::all_of(plan().steps[index].fences, has_come)) {
-        stuck = index;
-      }
-    }
   }
-  if (stuck == INT32_MAX) return report + " raise TUTTI_TIMEOUT if one op can really take that long.";
+  const int stuck = stuck_transfer();
+  if (stuck < 0) return report + " raise TUTTI_TIMEOUT if one op can really take that long.";
   report += " what is stuck is " + describe(stuck) + ".";
   const int sender = plan().steps[stuck].sender;
   if (sender == kHost || !hardware_->link(sender, plan().program.nodes[stuck].device).is_direct()) return report;

@@ -1,0 +1,18 @@
+"""Makes `sim` go wrong, through the functions of src/sim/testing.h."""
+
+import ctypes
+from pathlib import Path
+
+import tutti
+
+LAUNCH_ERROR, LATE_ERROR, OUT_OF_MEMORY, STALL = range(4)
+
+_library = ctypes.CDLL(str(Path(tutti._C.__file__).with_name("libtutti_sim.so")))
+
+inject = _library.tutti_sim_inject
+inject.argtypes, inject.restype = [ctypes.c_int32, ctypes.c_int64], None
+reset = _library.tutti_sim_reset
+reset.restype = None
+is_pending = _library.tutti_sim_injection_pending
+kernels, copies, violations = _library.tutti_sim_kernels, _library.tutti_sim_copies, _library.tutti_sim_violations
+kernels.restype = copies.restype = violations.restype = ctypes.c_int64
