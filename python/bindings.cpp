@@ -29,6 +29,23 @@ py::dict stats() {
                   "unsplit_ops"_a = stats.unsplit_ops, "devices"_a = devices);
 }
 
+py::dict machine_facts() {
+  using namespace pybind11::literals;
+  const tutti::MachineFacts facts = tutti::machine_facts();
+  py::list devices;
+  for (const auto& device : facts.devices) {
+    devices.append(py::dict("name"_a = device.name, "model"_a = device.model, "memory_bytes"_a = device.memory_bytes,
+                            "flops_per_second"_a = device.flops_per_second));
+  }
+  py::list links;
+  for (const auto& link : facts.links) {
+    links.append(py::dict("from"_a = link.from, "to"_a = link.to,
+                          "verdict"_a = link.verdict.empty() ? std::nullopt : std::optional(link.verdict),
+                          "direct"_a = link.direct, "bytes_per_second"_a = link.bytes_per_second));
+  }
+  return py::dict("devices"_a = devices, "links"_a = links, "iommu"_a = facts.iommu);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
@@ -50,6 +67,9 @@ PYBIND11_MODULE(_C, m) {
       "place", [](const at::Tensor& tensor, std::optional<int> index) { return tutti::place(tensor, index); },
       py::call_guard<py::gil_scoped_release>());
   m.def("explain", tutti::explain);
+  m.def("report", [](const std::string& path) { tutti::report(path); });
+  m.def("trace", [](const std::string& path) { tutti::trace(path); });
+  m.def("machine_facts", machine_facts);
   m.def("device_names", tutti::device_names);
   m.def("stats", stats);
   m.def("reset_stats", tutti::reset_stats);

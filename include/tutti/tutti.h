@@ -7,8 +7,11 @@
 
 #include <c10/core/Device.h>
 
+#include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "tutti/error.h"
 #include "tutti/export.h"
@@ -21,6 +24,17 @@ class Tensor;
 }  // namespace at
 
 namespace tutti {
+namespace detail {
+
+template <typename Items>
+std::vector<NamedParameter> borrow_names(const Items& items) {
+  std::vector<NamedParameter> names;
+  names.reserve(items.size());
+  for (const auto& item : items) names.push_back({item.key(), &item.value()});
+  return names;
+}
+
+}  // namespace detail
 
 /// The device that stands for the whole pool. Once the library is loaded, `c10::Device("tutti")` names it too.
 /// The pool starts when the first tensor is used.
@@ -48,6 +62,27 @@ Pointer place(Pointer module, std::optional<int> index) {
 
 /// The plan of the last training step, as text. Waits for what has been launched.
 TUTTI_API std::string explain();
+
+/// Writes one self-contained HTML page: the last training step's plan, timeline, memory and traffic, and what has held
+/// the run back since the stats were reset. Waits for what has been launched. Parameters without a name are shown by
+/// their shapes.
+TUTTI_API void report(const std::filesystem::path& path, std::span<const NamedParameter> names = {});
+
+/// Writes the last training step in Chrome's JSON format, which Perfetto opens. Waits likewise.
+TUTTI_API void trace(const std::filesystem::path& path, std::span<const NamedParameter> names = {});
+
+/// The same, with the names that a `torch::nn::Module`, given by its holder or a pointer, has for its parameters.
+template <typename Pointer>
+  requires requires(Pointer module) { module->named_parameters(); }
+void report(const std::filesystem::path& path, const Pointer& module) {
+  report(path, detail::borrow_names(module->named_parameters()));
+}
+
+template <typename Pointer>
+  requires requires(Pointer module) { module->named_parameters(); }
+void trace(const std::filesystem::path& path, const Pointer& module) {
+  trace(path, detail::borrow_names(module->named_parameters()));
+}
 
 /// Runs what is pending, waits for it, and throws any deferred error.
 TUTTI_API void synchronize();

@@ -6,6 +6,7 @@
 Importing it registers the device and touches no hardware. The pool starts when the first tensor is used.
 """
 
+import os
 from collections.abc import Sequence
 from itertools import chain
 from typing import TypedDict, TypeVar, cast
@@ -33,9 +34,11 @@ __all__ = [
     "explain",
     "place",
     "redirect_cuda",
+    "report",
     "reset_stats",
     "stats",
     "synchronize",
+    "trace",
     "watch",
 ]
 
@@ -114,6 +117,26 @@ def place(target: _Placeable, index: int | None) -> _Placeable:
 def explain() -> str:
     """The last training step's plan: its strategy, what is where, predictions, and the alternatives that lost."""
     return _C.explain()
+
+
+def report(path: str | os.PathLike[str]) -> None:
+    """Write one self-contained HTML page about the run.
+
+    It has the last training step's plan by module, timeline, memory and traffic, and what has held the run back since
+    the stats were reset. Waits for what has been launched.
+    """
+    _C.report(_as_path(path, "report"))
+
+
+def trace(path: str | os.PathLike[str]) -> None:
+    """Write the last training step in Chrome's JSON format, which Perfetto opens. Waits for what has been launched."""
+    _C.trace(_as_path(path, "trace"))
+
+
+def _as_path(path: str | os.PathLike[str], function: str) -> bytes:
+    if not isinstance(path, str | os.PathLike) or b"\0" in os.fsencode(path):
+        raise Error(f"tutti: {function}() takes the path of a file to write, not {path!r}.")
+    return os.fsencode(path)
 
 
 def synchronize() -> None:

@@ -1,11 +1,34 @@
 """The `tutti` command. A subcommand is a function that declares its options and names its handler, listed in `main`."""
 
 import argparse
+import contextlib
+import json
+import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
+from . import _doctor
 from ._redirect import redirect_cuda
+from ._reporting import reporting
 from ._script import run_as_main
+
+
+def _writable(path: str) -> str:
+    """Checked before the script runs, which may take days."""
+    folder = os.path.dirname(path) or "."
+    if not path or os.path.isdir(path) or not os.path.isdir(folder):
+        raise argparse.ArgumentTypeError(f"{path!r} is not a file in a folder that exists")
+    if not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        raise argparse.ArgumentTypeError(f"you may not write to {path!r}")
+    return path
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def _add_run(commands: Any) -> None:
@@ -16,6 +39,7 @@ def _add_run(commands: Any) -> None:
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
+    parser.add_argument("--report", type=_writable, metavar="PATH", help="write an HTML report when the script ends")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="passed on as they are")
     parser.set_defaults(handler=_run, parser=parser)
@@ -26,8 +50,28 @@ def _run(options: argparse.Namespace) -> int:
     if not argv:
         options.parser.error("name a script, or a module after -m")
     redirect_cuda()
-    run_as_main(argv, is_module=options.is_module)
+    with reporting(options.report) if options.report else contextlib.nullcontext():
+        run_as_main(argv, is_module=options.is_module)
     return 0
+
+
+def _add_doctor(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check this machine's devices and links",
+        description="List the pool's devices and links, and check a short training run against the CPU. "
+        "The exit status is 1 if something is wrong.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument("--timeout", type=_seconds, default=120, metavar="SECONDS", help="give up after this (120)")
+    parser.set_defaults(handler=_examine)
+
+
+def _examine(options: argparse.Namespace) -> int:
+    findings = _doctor.examine(options.timeout)
+    print(json.dumps(findings, indent=2) if options.json else _doctor.as_text(findings))
+    return 0 if findings["ok"] else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="tutti", description="All the devices of a machine as one PyTorch device.", allow_abbrev=False
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add in (_add_run,):
+    for add in (_add_run, _add_doctor):
         add(commands)
     options = parser.parse_args(argv)
     status: int = options.handler(options)

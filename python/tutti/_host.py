@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from types import FrameType
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from ._errors import Warning
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_remembered: dict[int, str] = {}
+"""Names by the address of a storage, for parameters whose module may be gone."""
 
 
 def _user_frame() -> tuple[FrameType | None, int]:
@@ -33,6 +36,12 @@ def warn(message: str) -> None:
     warnings.warn(f"tutti: {message}", Warning, stacklevel=_user_frame()[1] + 1)
 
 
+def remember_names(parameters: Iterable[torch.Tensor]) -> None:
+    dense = (p for p in parameters if p.device.type == "tutti" and p.layout == torch.strided)
+    if storages := [p.untyped_storage().data_ptr() for p in dense]:
+        _remembered.update(zip(storages, parameter_names(storages), strict=True))
+
+
 def parameter_names(storages: list[int]) -> list[str]:
     """Names each as the outermost module that holds it does, after that module's class if there are several."""
     modules = [
@@ -52,4 +61,5 @@ def parameter_names(storages: list[int]) -> list[str]:
         number = f"#{kinds[: index + 1].count(kind)}" if kinds.count(kind) > 1 else ""
         prefix = f"{kind}{number}." if len(models) > 1 else ""
         found = {address: prefix + name for address, name in names.items()} | found
+    found = _remembered | found
     return [found.get(address, "").encode(errors="backslashreplace").decode() for address in storages]

@@ -1,6 +1,7 @@
 // What a language binding tells the engine, beyond the public API.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,34 @@ TUTTI_API void shut_down();
 
 /// Starts the pool, but waits for none of its work.
 TUTTI_API std::vector<std::string> device_names();
+
+/// What the pool found when it started.
+struct MachineFacts {
+  struct Device {
+    std::string name;
+    /// A GPU's product name and PCI address.
+    std::string model;
+    int64_t memory_bytes = 0;
+    double flops_per_second = 0;
+  };
+
+  struct Link {
+    std::string from;
+    std::string to;
+    /// On a direct copy, such as `delivers zeros`. Empty where there is no such thing to try.
+    std::string verdict;
+    bool direct = false;
+    double bytes_per_second = 0;
+  };
+
+  std::vector<Device> devices;
+  /// None if the devices share one memory.
+  std::vector<Link> links;
+  std::string iommu;
+};
+
+/// Starts the pool.
+TUTTI_API MachineFacts machine_facts();
 
 /// Whether the calling thread is running a backward pass.
 TUTTI_API bool in_backward();

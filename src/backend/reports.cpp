@@ -1,0 +1,81 @@
+// The public functions that write what the pool has done to a file, and what `tutti doctor` asks about the machine.
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+#include <unordered_map>
+
+#include "backend/hooks.h"
+#include "backend/recorder.h"
+#include "devices/platform.h"
+#include "observe/report/markup.h"
+#include "observe/report/report.h"
+#include "tutti/tutti.h"
+
+namespace tutti {
+namespace {
+
+Observations observe(std::span<const NamedParameter> parameters) {
+  const Recorder::Waiter waiter = Recorder::get().waiter();
+  Pool& pool = *waiter.pool;
+  // The user has waited for a stuck pool once already, and may want to see the step before.
+  if (!pool.executor().is_stuck()) waiter.wait_until_at_most(0);
+  Observations seen{pool.hardware().machine(), pool.executor().stats(), journal().history(), pool.last_step(),
+                    pool.hardware().warnings()};
+  if (!seen.step) return seen;
+  std::unordered_map<const void*, const std::string*> names;
+  for (const auto& [name, tensor] : parameters) {
+    if (tensor->is_privateuseone() && tensor->has_storage()) names.emplace(tensor->storage().data(), &name);
+  }
+  for (StepRecord::Parameter& parameter : seen.step->parameters) {
+    if (const auto found = names.find(parameter.storage); found != names.end()) parameter.name = *found->second;
+  }
+  return seen;
+}
+
+void write_file(const std::filesystem::path& path, const std::string& text, const std::string& what) {
+  std::FILE* file = std::fopen(path.c_str(), "we");
+  const bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size();
+  if (file != nullptr && std::fclose(file) == 0 && written) return;
+  const std::string cause = std::generic_category().message(errno);
+  throw Error("the " + what + " cannot be written to " + json_text(path.string()) + ": " + cause +
+              ". Name a file in a folder that exists and that you may write to.");
+}
+
+}  // namespace
+
+void report(const std::filesystem::path& path, std::span<const NamedParameter> names) {
+  write_file(path, report_page(observe(names)), "report");
+}
+
+void trace(const std::filesystem::path& path, std::span<const NamedParameter> names) {
+  write_file(path, trace_json(observe(names)), "trace");
+}
+
+MachineFacts machine_facts() {
+  const std::shared_ptr<Pool> pool = Recorder::get().pool();
+  Hardware& hardware = pool->hardware();
+  const Machine& machine = hardware.machine();
+  MachineFacts facts;
+  std::vector<int> gpus;
+  for (const Machine::Device& device : machine.devices) {
+    std::string model;
+    if (constexpr std::string_view kCuda = "cuda:"; device.name.starts_with(kCuda))
+      model = cuda_platform().identity(gpus.emplace_back(std::stoi(device.name.substr(kCuda.size()))));
+    facts.devices.push_back({device.name, model, device.memory, device.speeds.product});
+  }
+  for (int from = kHost; from < machine.size() && !machine.shared_memory; ++from) {
+    for (int to = 0; to < machine.size(); ++to) {
+      if (from == to) continue;
+      std::string verdict;
+      for (const LinkReport& link : hardware.reports()) {
+        if (link.from == from && link.to == to) verdict = describe(link.verdict);
+      }
+      facts.links.push_back({from == kHost ? "host" : machine.devices[from].name, machine.devices[to].name, verdict,
+                             hardware.link(from, to).is_direct(), machine.link(from, to).bytes_per_second});
+    }
+  }
+  facts.iommu = name_of((gpus.empty() ? read_topology("/", {}) : cuda_platform().topology(gpus)).iommu);
+  return facts;
+}
+
+}  // namespace tutti
