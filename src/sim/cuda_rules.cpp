@@ -115,7 +115,7 @@ bool is_written(const OperatorHandle& op, Arguments arguments, size_t index) {
   const c10::Argument& argument = op.schema().arguments()[index];
   if (argument.name().starts_with("running_")) {
     if (family(op) == "batch_norm_update_stats") return true;
-    if (is_among(family(op), {"native_batch_norm", "_native_batch_norm_legit"})) {
+    if (is_among(family(op), {"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"})) {
       return find(op, arguments, "training")->toBool();
     }
   }
@@ -135,7 +135,7 @@ bool may_be_on_host(const OperatorHandle& op, size_t index, const Tensor& tensor
   if (name == "lerp") return argument == "weight";
   if (is_among(name, {"addcdiv", "clamp"})) return false;
   return op.hasTag(at::Tag::pointwise) || name == "floor_divide" ||
-         is_among(argument, {"other", "value", "values", "lr"});
+         is_among(argument, {"other", "value", "values", "lr", "philox_seed", "philox_offset"});
 }
 
 bool synchronizes(const OperatorHandle& op, Arguments arguments) {
@@ -147,8 +147,29 @@ bool synchronizes(const OperatorHandle& op, Arguments arguments) {
       return index.toTensor().is_cpu() || (family(op) == "index" && !is_index(index.toTensor()));
     });
   }
+  if (is_among(family(op), {"masked_fill", "index_fill"})) {
+    const IValue* value = find(op, arguments, "value");
+    return value->isTensor() && !value->toTensor().is_cpu();
+  }
   if (family(op) == "repeat_interleave") return !is_given(find(op, arguments, "output_size"));
   return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
+}
+
+int64_t launches_of(const OperatorHandle& op, Arguments arguments) {
+  if (!family(op).starts_with("_foreach_")) return 1;
+  const std::vector<Tensor> first = arguments.front().toTensorVector();
+  for (const IValue& argument : arguments) {
+    for (size_t i = 0; argument.isTensorList() && i < first.size(); ++i) {
+      const Tensor& tensor = argument.toListRef()[i].toTensor();
+      bool alike = tensor.is_non_overlapping_and_dense() && tensor.dtype() == first.front().dtype() &&
+                   tensor.sizes() == first[i].sizes();
+      for (int64_t dim = 0; alike && dim < tensor.dim(); ++dim) {
+        alike = tensor.size(dim) == 1 || tensor.stride(dim) == first[i].stride(dim);
+      }
+      if (!alike) return std::ssize(first);
+    }
+  }
+  return 1;
 }
 
 void replace_zero_divisors(const OperatorHandle& op, torch::jit::Stack& arguments) {

@@ -27,6 +27,9 @@ bool may_be_on_host(const c10::OperatorHandle& op, size_t index, const at::Tenso
 /// Whether the call waits for its stream, as it must to learn the size of its result.
 bool synchronizes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
+/// 1, but for a `_foreach_` op on tensors that CUDA takes one by one.
+int64_t launches_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
 // These two replace CPU tensors among the arguments, and leave the tensors themselves alone.
 
 /// A GPU divides an integer by zero without complaint.

@@ -56,6 +56,12 @@ void tutti_sim_reset() { tutti::sim::complete_everything(tutti::sim::forget_faul
 
 int64_t tutti_sim_kernels() { return Locked()->kernels; }
 
+int64_t tutti_sim_launches(const char* op) {
+  const Locked world;
+  const auto found = world->launches.find(op);
+  return found == world->launches.end() ? 0 : found->second;
+}
+
 int64_t tutti_sim_copies() { return Locked()->copies; }
 
 int64_t tutti_sim_staged_copies() { return Locked()->staged_copies; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "sim/cuda_rules.h"
+#include "sim/imitations.h"
 #include "sim/kernel.h"
 
 namespace tutti::sim {
@@ -53,9 +54,9 @@ Stack host_arguments(const c10::OperatorHandle& op, c10::ArrayRef<IValue> argume
   return host;
 }
 
-Stack call_on_cpu(const c10::OperatorHandle& op, Stack stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-  return stack;
+Imitation imitation_of(const std::string& name) {
+  const Imitation attention = attention_imitation(name);
+  return attention != nullptr ? attention : norm_imitation(name);
 }
 
 /// The CPU throws alike for a bad shape and for a bad value. It was a value if the op accepts other values, and that
@@ -77,13 +78,16 @@ Stack compute(const c10::OperatorHandle& op, Stack& arguments, Kernel& kernel) {
 
 void fallback(const c10::OperatorHandle& op, Stack* stack) {
   const c10::ArrayRef<IValue> arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  Kernel kernel(full_name(op));
+  const std::string name = full_name(op);
+  const Imitation imitation = imitation_of(name);
+  Kernel kernel(name);
   check_not_view(op);
-  check_implemented(op, arguments);
+  if (imitation == nullptr) check_implemented(op, arguments);
 
   Stack host = host_arguments(op, arguments, kernel);
   Stack results;
-  kernel.run([&] { results = compute(op, host, kernel); });
+  kernel.run([&] { results = imitation != nullptr ? imitation(op, host) : compute(op, host, kernel); });
+  kernel.count_more(launches_of(op, arguments) - 1);
   if (synchronizes(op, arguments)) synchronize(current_stream(kernel.device()));
 
   torch::jit::drop(*stack, arguments.size());

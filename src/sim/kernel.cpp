@@ -104,6 +104,13 @@ void Kernel::run(c10::function_ref<void()> body) {
   }
 }
 
+void Kernel::count_more(int64_t launches) const {
+  if (launches == 0) return;
+  const Locked world;
+  world->kernels += launches;
+  world->launches[op_] += launches;
+}
+
 void Kernel::fail_late(const std::string& reason) { work_->fail(reason); }
 
 void Kernel::follow_resize(const Operand& operand) {

@@ -44,6 +44,8 @@ class Kernel {
   /// Launches, once: checks the order of the accesses, and calls `body` with autograd and autocast off. It must use no
   /// sim tensor. What it throws is thrown at once, and does the device no harm.
   void run(c10::function_ref<void()> body);
+  /// For an op that takes CUDA several launches.
+  void count_more(int64_t launches) const;
   /// For `body` to call in place of a device-side assert. All that the kernel writes or returns becomes poison.
   void fail_late(const std::string& reason);
 

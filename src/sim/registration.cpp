@@ -4,6 +4,7 @@
 
 #include "sim/cuda_rules.h"
 #include "sim/fallback.h"
+#include "sim/imitations.h"
 #include "sim/memory.h"
 #include "sim/tensor_ops.h"
 
@@ -21,6 +22,7 @@ bool register_device() {
 
   torch::Library& aten = open_library("aten");
   register_tensor_ops(aten);
+  register_attention_choice(aten);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);

@@ -170,6 +170,7 @@ Work::Work(Kind kind, const char* op, int device, std::span<const Use> uses)
     throw;
   }
   ++(is_kernel ? world->kernels : world->copies);
+  if (is_kernel) ++world->launches[op];
   if (world->strikes(kStall)) world->stalls.push_back(moment_);
   if (is_kernel && world->strikes(kLateError)) fail(*world, "injected");
 }

@@ -31,8 +31,11 @@ int32_t tutti_sim_injection_pending();
 /// live tensors and the other counters stay.
 void tutti_sim_reset();
 
-/// Launches so far: one for each op that computes, be it a `_foreach_` op or a copy within a device.
+/// Launches so far: one for each op that computes, be it a copy within a device. A `_foreach_` op is one if CUDA's
+/// fast path takes its tensors, and otherwise one for each.
 int64_t tutti_sim_kernels();
+/// Those of the launches that were of this op, named as in `tutti_sim_ops`.
+int64_t tutti_sim_launches(const char* op);
 /// Copies so far between two devices, or between a device and the host, as by `item()`.
 int64_t tutti_sim_copies();
 /// Those of the copies that were not a plain memcpy.

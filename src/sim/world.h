@@ -118,6 +118,8 @@ struct World {
   int64_t violations = 0;
   uint64_t queries = 0;
   std::set<std::string, std::less<>> ops;
+  /// Of kernels, by names that live for ever.
+  std::map<std::string_view, int64_t> launches;
 };
 
 /// Holds the world's lock. Compute nothing and drop no tensor meanwhile: a deleter takes the lock too.
