@@ -5,7 +5,7 @@ import atexit
 import torch
 from torch.utils import backend_registration
 
-from . import _C, _compile, _data_parallel, _device_module, _libraries, _optimizers, _storage
+from . import _C, _compile, _data_parallel, _device_module, _libraries, _native, _optimizers, _storage
 
 
 def register() -> None:
@@ -18,6 +18,7 @@ def register() -> None:
     _compile.register()
     _data_parallel.register()
     _libraries.register()
+    _native.register()
     _optimizers.register()
     atexit.register(_C.shut_down)
     # A script may have seeded PyTorch before it imported tutti.

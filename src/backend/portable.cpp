@@ -5,6 +5,7 @@
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <torch/library.h>
 
+#include "backend/access.h"
 #include "backend/dispatch.h"
 #include "backend/transfer.h"
 #include "runtime/boxed.h"
@@ -22,6 +23,15 @@ Stack record(const c10::OperatorHandle& op, Stack stack) {
   return stack;
 }
 
+/// As a copy, from a tensor that is about to be dropped, so that no node is needed.
+void hand_over(const Tensor& from, const Tensor& to) {
+  Recorder::get().record(std::array{&from}, [&](Recording& recording) {
+    ValueRef value = read(recording, from);
+    value->in_storage = false;
+    write(recording, to, std::move(value));
+  });
+}
+
 /// ATen's op writes the running statistics, though its schema says that it doesn't.
 void batch_norm(const c10::OperatorHandle& op, Stack* stack) {
   static const c10::OperatorHandle training = find_op("tutti::batch_norm");
@@ -36,7 +46,7 @@ void batch_norm(const c10::OperatorHandle& op, Stack* stack) {
   const Stack results = record(training, std::move(arguments));
   for (size_t i = kRunningMean; i < results.size(); ++i) {
     if (results[i].toTensor().defined())
-      translating_errors([&] { copy_tensor(given[i].toTensor(), results[i].toTensor()); });
+      translating_errors([&] { hand_over(results[i].toTensor(), given[i].toTensor()); });
   }
   stack->insert(stack->end(), results.begin(), results.begin() + kRunningMean);
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 #include <unordered_map>
-
 #include <utility>
+
 #include "rules/table.h"
 
 namespace tutti {
@@ -41,11 +41,67 @@ bool alike(const Chain& a, const Chain& b) {
   return a.outputs == b.outputs && std::ranges::equal(a.links, b.links, same);
 }
 
+bool is_view(const Node& node) {
+  return node.work == Work::kNone && node.op != ops::kTransfer && node.outputs.size() == 1;
+}
+
+bool same_value(const Graph& program, const std::vector<int>& producer, ValueId a, ValueId b) {
+  if (a == b || producer[a] < 0 || producer[b] < 0) return a == b;
+  const Node& x = program.nodes[producer[a]];
+  const Node& y = program.nodes[producer[b]];
+  return is_view(x) && x.op == y.op && x.args == y.args && x.device == y.device &&
+         std::ranges::equal(x.inputs, y.inputs,
+                            [&](ValueId p, ValueId q) { return same_value(program, producer, p, q); });
+}
+
+/// A view is made afresh for each use, so a bias's update may read its gradient as three inputs where a weight's has
+/// one. That would keep the two chains from being alike.
+void merge_equal_inputs(const Graph& program, const std::vector<int>& producer, Node& node) {
+  std::vector<ValueId> distinct;
+  std::vector<int> ids;
+  for (const ValueId input : node.inputs) {
+    const auto same =
+        std::ranges::find_if(distinct, [&](ValueId other) { return same_value(program, producer, input, other); });
+    ids.push_back(static_cast<int>(same - distinct.begin()));
+    if (same == distinct.end()) distinct.push_back(input);
+  }
+  if (distinct.size() == ids.size()) return;
+  Chain chain = chain_in(node);
+  chain.inputs = static_cast<int>(distinct.size());
+  // The links' results follow the inputs.
+  for (int i = 0; i < std::ssize(chain.links); ++i) ids.push_back(chain.inputs + i);
+  for (Chain::Link& link : chain.links) {
+    for (int& input : link.node.inputs) input = ids[input];
+    link.node.outputs.front() = ids[link.node.outputs.front()];
+  }
+  for (int& output : chain.outputs) output = ids[output];
+  chain.overwritten.clear();
+  find_overwrites(chain);
+  node.inputs = std::move(distinct);
+  node.set("body", std::make_shared<const Chain>(std::move(chain)));
+}
+
+/// Clears the views that nothing reads.
+void clear_unused_views(Graph& program) {
+  std::vector<bool> used(program.values.size());
+  for (const ValueId output : program.outputs) used[output] = true;
+  for (size_t n = program.nodes.size(); n-- > 0;) {
+    Node& node = program.nodes[n];
+    if (is_view(node) && !used[node.outputs.front()]) node = {};
+    for (const ValueId input : node.inputs) used[input] = true;
+  }
+}
+
+/// As BatchNorm's count of batches is.
+bool is_counter(const Type& type) { return type.dtype == DType::kLong && type.rank() == 0; }
+
 /// Chains that will run where the last of them stands.
 struct Batch {
   std::vector<int> members;
   int64_t bytes = 0;
   bool open = true;
+  /// They take no memory and no time, so they may wait for each other past heavy nodes.
+  bool of_counters = false;
 };
 
 int64_t bytes_of(const Graph& program, const Node& chain) {
@@ -79,7 +135,7 @@ bool can_chain(const Graph& program, const Node& node) {
   const Rule* rule = find_rule(node.op);
   if (rule == nullptr || !rule->batchable) return false;
   const Type& result = program.values[node.outputs.front()];
-  return is_floating(result.dtype) && result.numel() > 0 &&
+  return (is_floating(result.dtype) || (is_counter(result) && node.op == "aten::add.Tensor")) && result.numel() > 0 &&
          std::ranges::all_of(node.inputs, [&](ValueId input) { return program.values[input].dtype == result.dtype; });
 }
 
@@ -97,6 +153,12 @@ Node chain_of(std::span<const Node> members, const std::vector<bool>& stored) {
   for (const Node& member : members) {
     Node link{member.op, member.args, member.inputs};
     for (ValueId& input : link.inputs) input = ids[input];
+    // PyTorch's own `_foreach_mul_` puts the number first, where it can be neither listed nor overwritten.
+    if (link.op == "aten::mul.Tensor" && self_of(link) < 0) {
+      ArgValue number = *link.find("self");
+      link.set("self", *link.find("other"));
+      link.set("other", std::move(number));
+    }
     for (Arg& arg : link.args) {
       auto* slot = std::get_if<Slot>(&arg.value);
       if (slot == nullptr) continue;
@@ -118,9 +180,13 @@ Node chain_of(std::span<const Node> members, const std::vector<bool>& stored) {
 
 void batch_chains(Graph& program, bool frugal) {
   int64_t limit = frugal ? 0 : INT64_MAX;
-  for (const Node& node : program.nodes) {
-    if (frugal && node.op == ops::kChain) limit = std::max(limit, bytes_of(program, node));
+  const std::vector<int> producer = producers(program);
+  for (Node& node : program.nodes) {
+    if (node.op != ops::kChain) continue;
+    merge_equal_inputs(program, producer, node);
+    if (frugal) limit = std::max(limit, bytes_of(program, node));
   }
+  clear_unused_views(program);
   std::vector<Batch> batches;
   std::vector<int> batch_of(program.values.size(), -1);
   std::map<int, std::vector<int>> open;
@@ -129,7 +195,7 @@ void batch_chains(Graph& program, bool frugal) {
     for (const ValueId input : node.inputs) {
       if (batch_of[input] >= 0) batches[batch_of[input]].open = false;
     }
-    if (is_heavy(node.work)) open[node.device].clear();
+    if (is_heavy(node.work)) std::erase_if(open[node.device], [&](int batch) { return !batches[batch].of_counters; });
     if (node.op != ops::kChain) continue;
     std::vector<int>& own = open[node.device];
     const int64_t bytes = bytes_of(program, node);
@@ -142,7 +208,7 @@ void batch_chains(Graph& program, bool frugal) {
     if (found == own.end()) found = own.insert(found, -1);
     if (*found < 0 || batches[*found].bytes > limit - bytes) {
       *found = static_cast<int>(batches.size());
-      batches.emplace_back();
+      batches.emplace_back().of_counters = is_counter(program.values[node.outputs.front()]);
     }
     batches[*found].members.push_back(n);
     batches[*found].bytes += bytes;

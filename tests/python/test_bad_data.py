@@ -1,0 +1,183 @@
+"""On an accelerator, an op that can fail on its data runs on the device, and fails as it does on the CPU."""
+
+import re
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import accelerators
+import tutti
+from parity import assert_matches_cpu
+
+ROWS, COLUMNS = 6, 5
+
+
+class Case(NamedTuple):
+    call: object
+    """Takes a float matrix, and a vector with a value for each of its rows."""
+    kernel: str
+    good: tuple = (0, 4, 2, 3, 1, 4)
+    bad: tuple = (5, -1, 2**40)
+
+
+def value(x):
+    return x.detach()[0, 0]
+
+
+def rows(i):
+    return torch.arange(ROWS, device=i.device)
+
+
+EITHER_END = {"good": (0, -5, 2, -1, 1, 4), "bad": (5, -6)}
+PROBABILITIES = {"good": (0.0, 1.0, 0.5, 0.2, 0.9, 0.3), "bad": (1.5, -0.1, float("nan"))}
+DIVISORS = {"good": (1, -2, 3, 7, -1, 2), "bad": (0,)}
+CASES = {
+    "embedding": Case(lambda x, i: F.embedding(i, x.T), "embedding_dense_backward"),
+    "embedding by int32": Case(lambda x, i: F.embedding(i.int(), x.T, padding_idx=2), "index_select", bad=(5, -1)),
+    "labels": Case(F.nll_loss, "nll_loss_backward"),
+    "byte labels": Case(lambda x, i: F.nll_loss(x, i.byte()), "nll_loss_forward", bad=(5, 156)),
+    "ignored labels": Case(F.cross_entropy, "nll_loss_forward", (0, -100, 4, -100, 1, 2), (-1, -101, 5)),
+    "ignored class": Case(lambda x, i: F.nll_loss(x, i, ignore_index=4), "nll_loss_forward", bad=(5, -100)),
+    "ignored 255": Case(
+        lambda x, i: F.nll_loss(x, i, value(x).exp() + x.detach()[0].exp(), ignore_index=255),
+        "nll_loss_forward",
+        (0, 255, 4, 3, 255, 2),
+        (5, 254, 256, -1),
+    ),
+    "label planes": Case(lambda x, i: F.nll_loss(x[:, :, None, None], i[:, None, None]), "nll_loss2d_backward"),
+    "margin": Case(F.multi_margin_loss, "multi_margin_loss_backward"),
+    "index_select": Case(lambda x, i: x.T.index_select(0, i), "index_select"),
+    "index_add": Case(lambda x, i: x[0].index_add(0, i, x[:, 0]), "index_add"),
+    "index_reduce": Case(lambda x, i: x.T.detach().index_reduce(0, i, (x @ x.T).detach(), "amax"), "index_reduce"),
+    "index_copy": Case(lambda x, i: x.index_copy(1, i[3:], x[:, :3] * 2), "index_copy"),
+    "index_fill": Case(lambda x, i: x.index_fill(1, i[3:], 2), "index_fill_.int_Scalar", **EITHER_END),
+    "index_fill by tensor": Case(lambda x, i: x.index_fill(-1, i[3:], value(x)), "where.self", **EITHER_END),
+    "gather": Case(lambda x, i: x.gather(1, i[:, None].expand(-1, 3)), "gather"),
+    "scatter": Case(lambda x, i: x.scatter(1, i[:, None], x[:, :1] * 2), "scatter.src"),
+    "scatter a value": Case(lambda x, i: x.scatter(-1, i[:, None], 3), "scatter.value"),
+    "scatter_add": Case(lambda x, i: x.scatter_add(1, i[:, None], x[:, :1]), "scatter_add"),
+    "scatter_reduce": Case(lambda x, i: x.scatter_reduce(1, i[:, None], x[:, :1], "amin"), "scatter_reduce.two"),
+    "index": Case(lambda x, i: x[rows(i), i], "index.Tensor", **EITHER_END),
+    "index_put": Case(lambda x, i: x.index_put((rows(i), i), x[:, 0] * 2, True), "_index_put_impl_", **EITHER_END),
+    "take": Case(lambda x, i: x.detach().take(i), "take", (0, -30, 29, 7, -1, 3), (30, -31)),
+    "unpool": Case(lambda x, i: F.max_unpool1d(x[:, None, :1], i[:, None, None], 5), "max_unpool2d"),
+    "input": Case(lambda x, p: F.binary_cross_entropy(p, x[:, 0].sigmoid()), "binary_cross_entropy", **PROBABILITIES),
+    "target": Case(lambda x, p: F.binary_cross_entropy(x[:, 0].sigmoid(), p), "binary_cross_entropy", **PROBABILITIES),
+    "floor_divide": Case(lambda x, i: (x * 9).long() // i[:, None], "floor_divide", **DIVISORS),
+    "truncation": Case(lambda x, i: rows(i).div(i, rounding_mode="trunc"), "div.Tensor_mode", **DIVISORS),
+    "remainder": Case(lambda x, i: rows(i) % i, "remainder.Tensor", **DIVISORS),
+    "fmod": Case(lambda x, i: rows(i).fmod(i), "fmod.Tensor", **DIVISORS),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+
+
+@pytest.fixture(autouse=True)
+def two_accelerators(pool, float64):
+    accelerators.use(2)
+
+
+def run(case, values, device):
+    x = torch.randn(ROWS, COLUMNS, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+    result = case.call(x, torch.tensor(values).to(device))
+    if result.requires_grad:
+        result.square().sum().backward()
+    return result, x.grad
+
+
+def assert_fails_as_on_the_cpu(program):
+    """And by a plain `tutti.Error`: a device-side assert would be a `DeviceError`."""
+    with pytest.raises((IndexError, RuntimeError)) as on_cpu:
+        program("cpu")
+    with pytest.raises(tutti.Error, match=r"on (sim|cuda):\d failed: ") as caught:
+        _kept = program("tutti")
+        tutti.synchronize()
+    assert caught.type is tutti.Error
+    message = re.search(r"failed: (.*?)( \(called at|$)", str(caught.value))[1]
+    assert message in str(on_cpu.value)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_bad_values_give_the_cpus_message_and_good_ones_its_result(name):
+    case = CASES[name]
+    for bad in case.bad:
+        assert_fails_as_on_the_cpu(lambda device, bad=bad: run(case, (*case.good[:-1], bad), device))
+    with accelerators.launching(case.kernel):
+        assert_matches_cpu(lambda device: run(case, case.good, device))
+
+
+@pytest.mark.parametrize("name", ["embedding", "ignored labels", "ignored 255", "target", "remainder"])
+def test_many_values_are_reduced_on_the_device(name):
+    case, count = CASES[name], 6 * 6000
+    call = (lambda x, i: i.abs() % i) if name == "remainder" else case.call
+
+    def program(device, last=case.good[-1]):
+        values = torch.tensor(case.good).repeat(count // 6)
+        values[-1] = last
+        x = torch.randn(COLUMNS if name == "embedding" else count, COLUMNS)
+        return call(x.to(device), values.to(device))
+
+    for bad in case.bad:
+        assert_fails_as_on_the_cpu(lambda device, bad=bad: program(device, bad))
+    with accelerators.launching("all" if name == "remainder" else "aminmax.out"):
+        assert_matches_cpu(program)
+
+
+def test_the_message_has_the_users_line_and_no_gradient_is_made_up():
+    x = torch.randn(ROWS, COLUMNS).to("tutti").requires_grad_()
+    loss = F.cross_entropy(x, torch.tensor([0, 1, 2, 3, 4, 7]).to("tutti"))
+    loss.backward()
+    with pytest.raises(tutti.Error, match=r"Target 7 is out of bounds.*test_bad_data\.py:\d+"):
+        tutti.synchronize()
+    for lost in (loss, x.grad):
+        with pytest.raises(tutti.Error):
+            lost.cpu()
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_write_through_a_mask_does_not_count_what_it_picks(accumulate):
+    def program(device):
+        x, mask = torch.randn(ROWS, COLUMNS, 2).to(device), (torch.rand(ROWS, COLUMNS) < 0.5).to(device)
+        y = x.clone()
+        y[:, mask[0]] = 3
+        filled = x.masked_fill(mask[..., None], x[1, 1, 1])
+        return x.index_put((mask,), x[0, 0, :1], accumulate), y, filled
+
+    with accelerators.launches() as counts:
+        assert_matches_cpu(program)
+    assert counts["where.self"] >= 3
+    assert not [op for op in counts if "index_put" in op or "masked_fill" in op]
+
+
+def test_a_bad_parameter_of_a_distribution_is_named():
+    with pytest.raises(tutti.Error, match=r"expects all elements of p to be in \[0, 1\]"):
+        torch.tensor([0.5, 0.1, 1.5]).to("tutti").bernoulli().cpu()
+    assert torch.tensor([0.0, 1.0, 1.0]).to("tutti").bernoulli().tolist() == [0, 1, 1]
+
+
+def test_only_integers_cannot_be_divided_by_zero():
+    assert_matches_cpu(lambda device: torch.arange(ROWS).to(device) % 2)
+    assert_fails_as_on_the_cpu(lambda device: torch.arange(ROWS).to(device) % 0)
+    with accelerators.launching("floor_divide"):
+        assert_matches_cpu(lambda device: torch.randn(ROWS).to(device) // torch.arange(ROWS).to(device))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, i: F.multilabel_margin_loss(x, i[:, None].expand(-1, COLUMNS).contiguous()),
+        lambda x, i: F.embedding_bag(i.view(2, 3), x.T),
+        lambda x, i: torch.searchsorted(x[:, 0].sort().values, x[0], sorter=i.clamp_max(5) + i // 7),
+    ],
+)
+def test_what_has_no_guard_runs_on_the_host(call):
+    case = Case(call, "", (0, 1, 2, 3, 4, 4))
+    for _ in range(2):
+        assert_matches_cpu(lambda device: run(case, case.good, device))
+    with pytest.raises((RuntimeError, IndexError)) as caught:
+        _kept = run(case, (0, 1, 2, 3, 4, 70), "tutti")
+        tutti.synchronize()
+    assert not isinstance(caught.value, tutti.DeviceError)
+    assert_matches_cpu(lambda device: run(case, case.good, device))
