@@ -139,6 +139,15 @@ class MemoryWalk {
       for (size_t i = 0; i < node.outputs.size(); i += chain.outputs.size()) bytes += size_of(node.outputs[i]);
       return bytes * temporaries_of(chain);
     }
+    if (node.work == Work::kAttention && !shared_) {
+      // Fused kernels want their operands in their own order. None takes doubles, so then the scores are written out.
+      const auto type_of = [&](const char* name) {
+        return program_.values[node.inputs[std::get<Operand>(*node.find(name)).index]];
+      };
+      const Type query = type_of("query");
+      const int64_t scores = query.bytes() / std::max<int64_t>(query.shape[3], 1) * type_of("key").shape[2];
+      bytes = 2 * query.bytes() + (query.dtype == DType::kDouble ? 4 * scores + 2 * query.bytes() : 0);
+    }
     const Rule* rule = find_rule(node.op);
     if (rule == nullptr) return 0;
     if (rule->needs_scratch) bytes = size_of(node.inputs.front());

@@ -21,9 +21,15 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    """On another pool than the usual one, only the tests that would run on that pool are kept."""
+
+    def is_kept(item):
+        size = getattr(item, "callspec", None) and item.callspec.params.get("devices")
+        return not item.get_closest_marker("own_pool") and size in (None, parity.POOL.size)
+
     if parity.Pool() != parity.POOL:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("own_pool")])
-        items[:] = [item for item in items if not item.get_closest_marker("own_pool")]
+        config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+        items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(autouse=True)

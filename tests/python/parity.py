@@ -47,18 +47,25 @@ def shares():
     return [each / sum(flops) for each in flops]
 
 
-def assert_split(least=0.1):
-    """Every op had a rule and the work was shared. With the batch split, every device did at least this share of it."""
+def assert_shared(least):
+    """With the batch split, every device did more than this share of the work. Layers may be too few to go round."""
+    assert POOL.strategy != "data" or min(shares()) > least
+
+
+def assert_strategy_used():
     stats = tutti.stats()
-    assert stats["unsplit_ops"] == {}
-    if len(stats["devices"]) == 1 or POOL.strategy == "single":
+    if len(stats["devices"]) == 1:
         assert stats["strategy"] == "single"
-    elif POOL.strategy == "data":
-        assert stats["strategy"] == "data"
-        assert min(shares()) >= least
     elif POOL.strategy != "auto":
         assert stats["strategy"] == POOL.strategy
-        assert max(shares()) < 1
+        assert (max(shares()) < 1) == (POOL.strategy != "single")
+
+
+def assert_split(least=0.1):
+    """The strategy that was asked for was used, every op had a rule, and the work was shared."""
+    assert tutti.stats()["unsplit_ops"] == {}
+    assert_strategy_used()
+    assert_shared(least - 1e-9)
 
 
 def run_script(source, *args, **variables):

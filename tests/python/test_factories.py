@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tutti
-from parity import assert_matches_cpu, shares
+from parity import assert_matches_cpu, assert_shared
 
 
 def test_factories_match_the_cpu_and_have_rules(devices):
@@ -21,7 +21,7 @@ def test_factories_match_the_cpu_and_have_rules(devices):
 
     assert_matches_cpu(program, atol=1e-6)
     assert tutti.stats()["unsplit_ops"] == {}
-    assert min(shares()) > 0.1
+    assert_shared(0.1)
 
 
 def test_new_ends_with_the_same_length_need_no_new_plan():

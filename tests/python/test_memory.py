@@ -145,7 +145,7 @@ def test_recomputation_keeps_dropout_masks_and_batch_norm_statistics(float64):
 @pytest.mark.parametrize("habit", [{}, {"read_early": True}, {"passes": 3}, {"passes": 3, "read_early": True}], ids=str)
 @pytest.mark.parametrize("rows", [8, 512])
 def test_the_first_step_fits_however_the_script_is_written(strategy, habit, rows, float64):
-    start("4xsim", int(0.35 * peak_on_one_device(lambda device: deep_mlp(device, rows=rows))[0]), strategy)
+    start("4xsim", int(0.35 * peak_on_one_device(lambda device: deep_mlp(device, rows=rows, **habit))[0]), strategy)
     assert_matches_cpu(lambda device: deep_mlp(device, rows=rows, **habit))
 
 

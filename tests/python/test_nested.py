@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tutti
-from parity import assert_matches_cpu, shares
+from parity import assert_matches_cpu, assert_shared
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
@@ -27,7 +27,7 @@ def layer(**options):
 
 def assert_split_by_batch():
     assert tutti.stats()["unsplit_ops"] == {}
-    assert min(shares()) > 0.2
+    assert_shared(0.2)
 
 
 MASKS = {

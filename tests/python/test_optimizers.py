@@ -4,7 +4,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import tutti
-from parity import assert_matches_cpu, assert_split, shares
+from parity import assert_matches_cpu, assert_shared, assert_split
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -74,7 +74,7 @@ def test_an_optimizer_matches_the_cpu(name, options):
 
     assert_matches_cpu(lambda device: train(device, make, decaying, steps=(warm_up or 3) + 3, warm_up=warm_up))
     assert tutti.stats()["unsplit_ops"] == {}
-    assert min(shares()) > 0.1
+    assert_shared(0.1)
 
 
 @pytest.mark.parametrize("name", FUSED)

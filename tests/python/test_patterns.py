@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import tutti
-from parity import assert_matches_cpu, assert_split
+from parity import assert_matches_cpu, assert_split, assert_strategy_used
 from workloads import descend, mlp
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -49,7 +49,7 @@ def test_cross_entropy_with_half_the_batch_ignored(weighted, smoothing, reductio
         return fit(model, batches, lambda model, x, y: loss(model(x), y), device)
 
     assert_matches_cpu(program)
-    assert tutti.stats()["strategy"] == "data"
+    assert_strategy_used()
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import parity
 import tutti
-from parity import assert_split, on_cpu, shares
+from parity import assert_shared, assert_split, on_cpu
 
 
 def empty(*size, **options):
@@ -50,7 +50,7 @@ def test_draws_have_the_same_bits_on_any_pool_and_are_split():
         tutti.reset_stats()
         torch.testing.assert_close(draw_everything(), whole, rtol=0, atol=0)
         assert tutti.stats()["unsplit_ops"] == {}
-        assert min(shares()) > 0.1
+        assert_shared(0.1)
 
 
 def test_a_mask_is_the_same_when_the_batch_is_an_inner_factor_of_a_dimension():
@@ -60,7 +60,7 @@ def test_a_mask_is_the_same_when_the_batch_is_an_inner_factor_of_a_dimension():
         return F.dropout(batch_first.transpose(0, 1).reshape(35, 33)).cpu()
 
     pieces = masked()
-    assert min(shares()) > 0.2
+    assert_shared(0.2)
     tutti.configure(strategy="single")
     assert torch.equal(masked(), pieces)
 

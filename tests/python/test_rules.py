@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tutti
-from parity import assert_matches_cpu, shares
+from parity import assert_matches_cpu, assert_shared
 
 ROWS = (7, 6)
 SIGNALS = (7, 4, 6)
@@ -110,7 +110,7 @@ def values_and_gradients(device, function, *shapes, dtype=torch.float64, scale=1
 def test_splits_and_matches_the_cpu(name):
     assert_matches_cpu(lambda device: values_and_gradients(device, *CASES[name]))
     assert tutti.stats()["unsplit_ops"] == {}
-    assert min(shares()) > 0.1
+    assert_shared(0.1)
 
 
 def test_a_scaled_half_precision_mean_has_finite_gradients():
