@@ -181,3 +181,13 @@ def test_what_has_no_guard_runs_on_the_host(call):
         tutti.synchronize()
     assert not isinstance(caught.value, tutti.DeviceError)
     assert_matches_cpu(lambda device: run(case, case.good, device))
+
+
+def test_a_failed_batch_norm_input_leaves_the_running_statistics_as_they_were():
+    model = torch.nn.Sequential(torch.nn.Embedding(COLUMNS, 3), torch.nn.BatchNorm1d(2)).to("tutti")
+    model(torch.tensor([[0, 1], [2, 3]]).to("tutti")).cpu()
+    before = model[1].running_mean.cpu(), model[1].running_var.cpu()
+    with pytest.raises(tutti.Error, match="index out of range"):
+        _kept = model(torch.tensor([[0, 1], [2, 7]]).to("tutti"))
+        tutti.synchronize()
+    torch.testing.assert_close((model[1].running_mean.cpu(), model[1].running_var.cpu()), before, rtol=0, atol=0)

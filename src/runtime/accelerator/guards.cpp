@@ -77,7 +77,7 @@ Results run_with(DeviceCall& call, const char* indices, Range<int64_t> range, Co
 Range<int64_t> below(int64_t size) { return {0, size - 1}; }
 Range<int64_t> from_either_end(int64_t size) { return {-size, size - 1}; }
 
-std::string out_of_range(int64_t /*index*/) { return "index out of range in self"; }
+const char* out_of_range(int64_t /*index*/) { return "index out of range in self"; }
 
 Complaint out_of_bounds(int64_t dim, int64_t size) {
   return [=](int64_t index) {
