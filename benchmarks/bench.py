@@ -35,9 +35,9 @@ def run(args: argparse.Namespace) -> Results:
     for round_index in range(args.rounds):
         first = round_index % len(args.contenders)
         for job in args.jobs:
-            steps = args.steps or STEPS.get(job, DEFAULT_STEPS)
+            steps = args.steps or (DEFAULT_STEPS if args.gpus else STEPS.get(job, DEFAULT_STEPS))
             for name in args.contenders[first:] + args.contenders[:first]:
-                result = measure(Trial(name, job, args.small, args.warmup, steps))
+                result = measure(Trial(name, job, args.small, args.warmup, steps, args.gpus))
                 results[job][name].append(result)
                 progress = f"round {round_index + 1}/{args.rounds}  {job:18} {name:6} {result.milliseconds:8.1f} ms"
                 print(progress, file=sys.stderr, flush=True)
@@ -73,7 +73,9 @@ def wrong_losses(results: Results) -> list[str]:
     return complaints
 
 
-def describe_machine() -> str:
+def describe_machine(gpus: bool = False) -> str:
+    if gpus:
+        return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
     model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M)
     processor = model[1] if model else platform.machine()
     capability = torch.backends.cpu.get_cpu_capability()
@@ -95,10 +97,13 @@ def main() -> None:
     parser.add_argument("--steps", type=positive, help="timed steps; by default a few seconds' worth for each job")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    parser.add_argument("--gpus", action="store_true", help="stock PyTorch on one GPU, and DDP and tutti on all")
     args = parser.parse_args()
+    if args.gpus and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
 
     results = run(args)
-    print(f"ms a step, as the median (and range) of {args.rounds} rounds, on {describe_machine()}\n")
+    print(f"ms a step, as the median (and range) of {args.rounds} rounds, on {describe_machine(args.gpus)}\n")
     print(table(results))
     if args.json:
         args.json.write_text(json.dumps(results, default=asdict, indent=2))

@@ -19,6 +19,7 @@ class Trial:
     small: bool
     warmup: int
     steps: int
+    gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Result:
 
 
 def run_rank(rank: int, trial: Trial, scratch: Path) -> None:
-    contender = CONTENDERS[trial.contender](rank, scratch)
+    contender = CONTENDERS[trial.contender](rank, scratch, trial.gpus)
     contender.start()
     job = WORKLOADS[trial.job](contender.device, trial.small)
     contender.adapt(job)
@@ -54,5 +55,6 @@ def measure(trial: Trial) -> Result:
     """If a process fails, ends the others and raises its error."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        torch.multiprocessing.spawn(run_rank, (trial, scratch), nprocs=CONTENDERS[trial.contender].processes)
+        processes = CONTENDERS[trial.contender].count_processes(trial.gpus)
+        torch.multiprocessing.spawn(run_rank, (trial, scratch), nprocs=processes)
         return Result(**json.loads((scratch / "result.json").read_text()))
