@@ -21,7 +21,7 @@ $(if $(WERROR),@$(call LOCK,$(1)) $(BIN)/cmake -S . -B $(1) -DTUTTI_WERROR=$(WER
 @$(call LOCK,$(1)) $(BIN)/ninja -C $(1) -j $(JOBS) $(2)
 endef
 
-.PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models lint format demo bench clean help
+.PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models test-pools test-packaging test-gpu lint format demo bench clean help
 .NOTPARALLEL:
 
 setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
@@ -51,6 +51,12 @@ test-programs: setup ## compare 10,000 random programs with the CPU
 test-models: setup ## train models from torchvision, transformers and diffusers; installs them and downloads one
 	$(BIN)/python -m pip install --disable-pip-version-check --quiet -r tests/models/requirements.txt
 	$(BIN)/python -m pytest tests/models $(ARGS)
+
+test-pools: setup ## run the parity tests under each strategy on CPU and sim pools, or only on ARGS="4xsim:tensor ..."
+	$(BIN)/python tools/test_pools.py --jobs $(JOBS) $(ARGS)
+
+test-packaging: $(ENVIRONMENT) ## install the last commit from a wheel and from git, and use each from Python and CMake
+	$(BIN)/python -m pytest tests/packaging $(ARGS)
 
 lint: build/build.ninja ## check formatting, types, the direction of includes, and clang-tidy's rules
 	$(BIN)/ruff check .

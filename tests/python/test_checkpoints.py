@@ -35,6 +35,7 @@ def reloaded(value, zipped=True, **options):
     return torch.load(file, **options)
 
 
+@pytest.mark.own_pool
 def test_a_checkpoint_opens_where_tutti_is_not_imported(tmp_path):
     model, optimizer = make("tutti")
     train(model, optimizer, torch.randn(2, 9, 5))

@@ -177,7 +177,8 @@ def run_program(seed):
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_programs_match_the_cpu(batch, request):
     for seed in range(batch, request.config.getoption("--programs"), BATCHES):
-        tutti.configure(devices=parity.devices(1 + seed // BATCHES % 4))
+        if parity.Pool() == parity.POOL:
+            tutti.configure(devices=parity.devices(1 + seed // BATCHES % 4))
         try:
             run_program(seed)
         except Exception as error:

@@ -327,6 +327,8 @@ def test_a_short_run_is_judged_when_the_model_is_dropped(steps, expected, said):
 def test_a_short_run_is_judged_at_exit():
     script = """
 import torch, tutti
+
+pytestmark = pytest.mark.own_pool
 model = torch.nn.Linear(2, 2).to("tutti")
 tutti.watch(model)
 model(torch.full((3, 2), torch.nan, device="tutti")).sum().backward()
