@@ -43,6 +43,14 @@ void announce_use(const Tensor& tensor, const c10::Stream& stream) {
   c10::impl::VirtualGuardImpl(stream.device_type()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
 }
 
+/// The device's later kernels wait for the stream.
+void rejoin(const Device& device, const c10::Stream& stream) {
+  try {
+    device.await(Fence::after(stream));
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed has no later kernels
+  }
+}
+
 }  // namespace
 
 Tensor random_words(int64_t count) {
@@ -116,25 +124,27 @@ Arrival Link::carry(const Tensor& tensor, const Fence& ready, bool with_sample) 
     return {put(*to_, pinned.tensor)};
   }
   Arrival arrival{.tensor = empty_like_on(*to_, tensor), .room = to_->mark()};
-  arrival.room.hold_back(*in_);
-  if (direct_ || out_ == in_) {
-    const c10::StreamGuard source(*out_);
-    const c10::StreamGuard destination(*in_);
-    // All that can run out is taken first: a throw would free the tensors under a copy that nobody waits for.
-    if (with_sample) {
-      arrival.sent = pinned_like(*from_, tail_of(tensor));
-      arrival.received = pinned_like(*to_, arrival.sent);
-      arrival.sent.copy_(tail_of(tensor), true);
+  try {
+    arrival.room.hold_back(*in_);
+    if (direct_ || out_ == in_) {
+      const c10::StreamGuard source(*out_);
+      const c10::StreamGuard destination(*in_);
+      if (with_sample) arrival.sent = to_pinned(*from_, tail_of(tensor));
+      arrival.tensor.copy_(tensor, true);
+      if (with_sample) arrival.received = to_pinned(*to_, tail_of(arrival.tensor));
+    } else {
+      const Arrival pinned = download(*from_, tensor, *out_);
+      pinned.done.hold_back(*in_);
+      const c10::StreamGuard destination(*in_);
+      arrival.tensor.copy_(pinned.tensor, true);
     }
-    arrival.tensor.copy_(tensor, true);
-    if (with_sample) arrival.received.copy_(tail_of(arrival.tensor), true);
-  } else {
-    const Arrival pinned = download(*from_, tensor, *out_);
-    pinned.done.hold_back(*in_);
-    const c10::StreamGuard destination(*in_);
-    arrival.tensor.copy_(pinned.tensor, true);
+    arrival.done = Fence::after(*in_);
+  } catch (...) {
+    // The copy may have begun, and nobody gets a fence for it.
+    rejoin(*from_, *out_);
+    rejoin(*to_, *in_);
+    throw;
   }
-  arrival.done = Fence::after(*in_);
   return arrival;
 }
 

@@ -34,12 +34,28 @@ Run::Run(std::shared_ptr<const Program> program, Launch launch, std::shared_ptr<
       slots_(program_ ? program_->uses.size() : 0),
       uses_left_(slots_.size()),
       clobbered_(launch_.inputs.size()),
+      spared_(launch_.inputs.size()),
       lanes_(hardware_->size()),
       marks_(program_ && !shared_memory_ ? program_->kernels.size() : 0),
       trials_(program_ ? program_->sampled.size() : 0) {
   for (Lane& lane : lanes_) lane.bytes_from.resize(lanes_.size());
   if (program_) record_.spans.resize(program_->kernels.size());
   if (launch_.refusal) fail(*launch_.refusal);
+  if (!shared_memory_) spare_small_buffers();
+}
+
+/// Running statistics and totals change in the middle of a step, when any later allocation may yet fail. Their old
+/// values are what training goes on from, and the room that plans leave free is enough to keep the small ones.
+void Run::spare_small_buffers() {
+  constexpr int64_t kSmallBytes = 16384;
+  constexpr int64_t kSpareShare = 256;
+  int64_t room = std::ranges::min(hardware_->machine().devices, {}, &Machine::Device::memory).memory / kSpareShare;
+  for (const Launch::Output& output : launch_.outputs) {
+    const int64_t bytes = output.resident->type().bytes();
+    if (output.is_update || output.replaces < 0 || bytes > std::min(kSmallBytes, room)) continue;
+    spared_[output.replaces] = true;
+    room -= bytes;
+  }
 }
 
 void Run::note_moving(std::shared_ptr<Resident> resident) {
@@ -140,10 +156,15 @@ void Run::run_node(int index) {
   const auto overwrites_input = [&](const Step::Reuse& reuse) {
     return reuse.operand >= 0 && program_->input_of[reuse.root] >= 0;
   };
-  if (!shared_memory_ && std::ranges::any_of(step.reuses, overwrites_input)) settle_checks();
+  const auto is_spared = [&](const Step::Reuse& reuse) {
+    return overwrites_input(reuse) && spared_[program_->input_of[reuse.root]];
+  };
+  const auto is_for_good = [&](const Step::Reuse& reuse) { return overwrites_input(reuse) && !is_spared(reuse); };
+  if (!shared_memory_ && std::ranges::any_of(step.reuses, is_for_good)) settle_checks();
   const bool failed = failed_;
   for (size_t i = 0; i < step.reuses.size(); ++i) {
-    if (step.reuses[i].operand < 0 || (failed && overwrites_input(step.reuses[i]))) continue;
+    if (step.reuses[i].operand < 0 || is_spared(step.reuses[i]) || (failed && overwrites_input(step.reuses[i])))
+      continue;
     outputs[i] = inputs[step.reuses[i].operand];
     if (overwrites_input(step.reuses[i])) clobbered_[program_->input_of[step.reuses[i].root]] = true;
   }

@@ -88,6 +88,7 @@ class Run {
     std::atomic<bool> has_done = false;
   };
 
+  void spare_small_buffers();
   void bind_host_inputs();
   void bind(const FailureRef& earlier);
   void bind_input(size_t index, std::span<const ValueId> parts, bool is_fallback);
@@ -128,6 +129,8 @@ class Run {
   std::vector<std::atomic<int>> uses_left_;
   /// For each input, whether some of it has been overwritten.
   std::vector<std::atomic<bool>> clobbered_;
+  /// For each input, whether it stays whole although the plan allows overwriting it.
+  std::vector<bool> spared_;
   std::vector<Lane> lanes_;
   std::vector<Marks> marks_;
   StepRecord record_;

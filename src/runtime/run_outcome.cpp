@@ -125,20 +125,27 @@ FailureRef Run::finish() {
   std::vector<Parts> made(launch_.outputs.size());
   bool has_begun_update = false;
   bool is_whole_update = true;
+  bool has_lost_buffer = false;
   for (size_t i = 0, part = 0; i < made.size() && program_; ++i) {
     made[i] = {plan().output_layouts[i], std::vector<at::Tensor>(plan().output_layouts[i].shares.size()), hardware_};
     for (at::Tensor& tensor : made[i].tensors) tensor = std::move(slots_[plan().program.outputs[part++]]);
     if (!std::ranges::all_of(made[i].tensors, &at::Tensor::defined)) made[i].tensors.clear();
     const Launch::Output& output = launch_.outputs[i];
+    const bool has_begun = output.replaces >= 0 && clobbered_[output.replaces];
+    has_lost_buffer = has_lost_buffer || (!output.is_update && has_begun && made[i].tensors.empty());
     if (!output.is_update) continue;
-    has_begun_update = has_begun_update || (output.replaces >= 0 && clobbered_[output.replaces]);
+    has_begun_update = has_begun_update || has_begun;
     is_whole_update = is_whole_update && !made[i].tensors.empty();
   }
   // Once old values have been overwritten, the only way to a consistent state is forward.
-  if (failure_ && has_begun_update) {
+  if (failure_ && (has_begun_update || has_lost_buffer)) {
     Failure told = *failure_;
-    told.cause += is_whole_update ? " The optimizer's update was completed all the same."
-                                  : " The optimizer's update was left half done, so load a checkpoint.";
+    if (has_begun_update) {
+      told.cause += is_whole_update ? " The optimizer's update was completed all the same."
+                                    : " The optimizer's update was left half done, so load a checkpoint.";
+    }
+    if (has_lost_buffer)
+      told.cause += " A gradient or a large buffer that was being changed in place has lost its value.";
     failure_ = std::make_shared<const Failure>(std::move(told));
   }
   for (size_t i = 0; i < made.size(); ++i) {

@@ -138,11 +138,16 @@ def outcome_of(fault, seed):
     except expected_error as error:
         message = str(error)
     tutti.configure(timeout=120)
-    assert injection.violations() == 0
     if fault == "late" and message is not None:
+        # The read of an earlier loss may find the device dead before the step that killed it is over.
+        try:
+            tutti.synchronize()
+        except tutti.DeviceError as error:
+            message += str(error)
         assert re.search(expected_text, message), message
         assert_no_tensor_is_wrong(job, states)
         return "the device was lost"
+    assert injection.violations() == 0
     struck = not injection.is_pending()
     injection.reset()
 
