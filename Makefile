@@ -55,6 +55,9 @@ test-models: setup ## train models from torchvision, transformers and diffusers;
 test-pools: setup ## run the parity tests under each strategy on CPU and sim pools, or only on ARGS="4xsim:tensor ..."
 	$(BIN)/python tools/test_pools.py --jobs $(JOBS) $(ARGS)
 
+test-gpu: ## build for the installed PyTorch, then compare with the CPU and benchmark on the GPUs; needs no network
+	$(PYTHON) tools/test_gpu.py $(ARGS)
+
 test-packaging: $(ENVIRONMENT) ## install the last commit from a wheel and from git, and use each from Python and CMake
 	$(BIN)/python -m pytest tests/packaging $(ARGS)
 

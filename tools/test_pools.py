@@ -21,18 +21,9 @@ def options_for(pool: str) -> list[str]:
 
 
 def passes(pool: str, options: list[str]) -> bool:
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        "-m",
-        "not own_pool",
-        *options,
-    ]
+    # The tests of CUDA's kernels choose their own pools, of whichever kind of accelerator there is.
+    selection = ["-m", "not own_pool", "--ignore=tests/python/test_cuda_lowering.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection, *options]
     # The runs share the cores, so the reference on the CPU must not spin on all of them.
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     report = result.stdout + result.stderr if result.returncode else result.stdout.splitlines()[-1]

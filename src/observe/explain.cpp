@@ -14,13 +14,14 @@ constexpr size_t kMostPlaces = 10;
 constexpr size_t kMostDevices = 8;
 constexpr size_t kMostAlternatives = 6;
 
+/// A recipe comes to something else where pins overrule it, or where there is nothing for it to cut.
 std::string heading(const Plan& plan, const Machine& machine) {
-  std::string text = "Strategy: " + std::string(name_of(plan.strategy));
-  const std::string recipe = to_text(plan.recipe, machine.size());
-  if (recipe != name_of(plan.strategy))
-    text +=
-        recipe.starts_with(name_of(plan.strategy)) ? recipe.substr(name_of(plan.strategy).size()) : " (" + recipe + ")";
-  return text + "\nPredicted time: " + seconds_text(plan.forecast.seconds);
+  const std::string strategy(name_of(plan.strategy));
+  std::string recipe = to_text(plan.recipe, machine.size());
+  if (!recipe.starts_with(strategy)) {
+    recipe.replace(0, recipe.find(','), plan.strategy == Strategy::kPipeline ? "pipeline along the pins" : strategy);
+  }
+  return "Strategy: " + recipe + "\nPredicted time: " + seconds_text(plan.forecast.seconds);
 }
 
 std::string device_table(const Plan& plan, const Machine& machine) {

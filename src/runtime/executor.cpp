@@ -6,6 +6,7 @@
 #include <deque>
 #include <utility>
 
+#include <algorithm>
 #include "observe/journal.h"
 #include "runtime/run.h"
 #include "runtime/tensors.h"
@@ -16,6 +17,12 @@ namespace {
 
 /// How often a worker that waits for its device looks whether there is a next run to fetch for.
 constexpr double kDrainSeconds = 1e-3;
+
+/// How well a run stands for a training step. What a read has left over of a backward pass has no heavy node.
+int rank_of(const Run& run) {
+  if (!run.trains()) return 0;
+  return std::ranges::any_of(run.plan().program.nodes, [](const Node& node) { return is_heavy(node.work); }) ? 2 : 1;
+}
 
 }  // namespace
 
@@ -36,9 +43,9 @@ struct Executor::State {
   FailureRef failure;
   std::atomic<bool> has_failure = false;
   Stats stats;
-  bool has_trained = false;
+  int rank_in_stats = 0;
   std::optional<StepRecord> last_step;
-  bool last_step_trains = false;
+  int rank_of_last_step = 0;
 
   void work(int index) {
     const PlainDispatch plain;
@@ -73,10 +80,13 @@ struct Executor::State {
     has_failure = failure != nullptr;
     if (run.has_program()) {
       run.count(stats);
-      if (run.trains() || !has_trained) stats.strategy = name_of(run.plan().strategy);
-      has_trained = has_trained || run.trains();
-      if (run.trains() || !last_step_trains) {
-        last_step_trains = run.trains();
+      const int rank = rank_of(run);
+      if (rank >= rank_in_stats) {
+        rank_in_stats = rank;
+        stats.strategy = name_of(run.plan().strategy);
+      }
+      if (rank >= rank_of_last_step) {
+        rank_of_last_step = rank;
         last_step = std::move(run).record();
       }
     }
@@ -210,7 +220,7 @@ void Executor::reset_stats() {
   const std::scoped_lock lock(state_->mutex);
   state_->stats = {};
   journal().reset();
-  state_->has_trained = false;
+  state_->rank_in_stats = 0;
   for (int i = 0; i < state_->hardware->size(); ++i) {
     state_->hardware->device(i).reset_peak();
     const Machine::Device& device = state_->hardware->machine().devices[i];

@@ -321,6 +321,7 @@ def test_every_op_that_sim_has_launched_has_a_cuda_kernel(cuda_entries):
 
 
 @one_pool
+@pytest.mark.own_pool
 def test_no_cuda_kernel_is_left_to_python():
     if not hasattr(torch, "_native") or torch.version.cuda is None:
         pytest.skip("this PyTorch overrides no CUDA op")

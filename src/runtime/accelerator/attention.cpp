@@ -8,7 +8,6 @@
 #include <ATen/ops/_scaled_dot_product_efficient_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
-#include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
@@ -103,10 +102,9 @@ class Attention {
     const Tensor query = widen(trimmed(query_));
     const Tensor key = widen(per_query(trimmed(key_)));
     const Tensor wide_grad = widen(grad);
-    const Tensor weights = at::_safe_softmax(scores_of(query, key), -1);
+    const Tensor weights = scores_of(query, key).sub_(logsumexp.unsqueeze(-1)).exp_();
     const Tensor grad_weights = wide_grad.matmul(widen(per_query(trimmed(value_))).mT());
-    const Tensor grad_scores =
-        at::_softmax_backward_data(grad_weights, weights, -1, weights.scalar_type()).mul_(scale_);
+    const Tensor grad_scores = grad_weights.sub_(wide_grad.mul(widen(out)).sum(-1, true)).mul_(weights).mul_(scale_);
     return {grad_scores.matmul(key), per_key(grad_scores.mT().matmul(query)), per_key(weights.mT().matmul(wide_grad))};
   }
 
