@@ -85,7 +85,7 @@ def attend(dtype, queries=5, keys=7, key_heads=4, features=8, mask=None, **optio
 def test_attention(name, dtype):
     for_16_bits, options = ATTENTION[name]
     kernel = {torch.float32: EFFICIENT, torch.bfloat16: for_16_bits}.get(dtype)
-    with accelerators.launching(*([kernel, f"{kernel}_backward"] if kernel else ["bmm", "_softmax_backward_data"])):
+    with accelerators.launching(*([kernel, f"{kernel}_backward"] if kernel else ["bmm", "exp_"])):
         attend(dtype, **options)
 
 
@@ -106,7 +106,7 @@ def test_attention_with_the_positions_outermost(key_heads, dtype):
 def test_attention_keeps_off_a_kernel_that_the_user_has_disabled(name):
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     try:
-        with accelerators.launching("bmm", "_softmax_backward_data"):
+        with accelerators.launching("bmm", "exp_"):
             attend(torch.float32, **ATTENTION[name][1])
     finally:
         torch.backends.cuda.enable_mem_efficient_sdp(True)

@@ -216,7 +216,11 @@ class EveryRule : public testing::Test {
 
   void check_all() {
     for (const std::string& op : ruled_ops()) {
-      const std::vector<SampleCall> samples = samples_of(op);
+      std::vector<SampleCall> samples = samples_of(op);
+      for (SampleCall& call : samples) {
+        // The CPU's kernel reads this buffer and CUDA's computes it again, so it must be what the forward pass saves.
+        if (op == "aten::log_sigmoid_backward") call.inputs[2] = call.inputs[1].abs().neg_().exp_();
+      }
       EXPECT_FALSE(samples.empty()) << op << " needs an entry in rule_samples.cpp";
       int ways = 0;
       for (const SampleCall& call : samples) check(call, ways);
