@@ -81,8 +81,9 @@ void Hardware::open_devices(const Config& config) {
     if (!on_host) groups[i].cpus.clear();
     devices_.push_back(platform != nullptr ? make_accelerator(*platform, specs_[i].index, groups[i])
                                            : make_cpu_device(cpus++, groups[i]));
-    // A device that failed under an earlier pool says so here, and not in the first step.
-    devices_.back()->mark();
+    // A device that failed under an earlier pool says so here, and not in the first step. And a CPU device
+    // replaces the process's allocator now, not on its worker while the caller goes on allocating.
+    devices_.back()->visit([&] { devices_.back()->mark(); });
     reading_streams_.push_back(side_stream(*devices_.back()));
     machine_.devices.push_back({.name = devices_.back()->name(), .accelerator = platform != nullptr});
   }

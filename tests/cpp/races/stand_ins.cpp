@@ -1,0 +1,16 @@
+// In place of sources that are slow under the sanitizer, to run or to compile, and that the test has no use for.
+#include "devices/speeds.h"
+#include "runtime/accelerator/call.h"
+
+namespace tutti {
+
+std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> devices) {
+  return std::vector<Speeds>(devices.size());
+}
+
+LinkSpeed measure_link(const Link& /*link*/, Device* /*from*/, Device& /*to*/) { return {}; }
+
+std::vector<LoweringRow> attention_lowerings() { return {}; }
+std::vector<LoweringRow> norm_lowerings() { return {}; }
+
+}  // namespace tutti

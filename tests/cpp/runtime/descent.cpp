@@ -1,0 +1,94 @@
+#include "runtime/descent.h"
+
+#include <ATen/ops/arange.h>
+
+#include <array>
+
+#include "rules/rewriter.h"
+#include "runtime/tensors.h"
+
+namespace tutti {
+namespace {
+
+constexpr int64_t kRows = 12;
+constexpr int64_t kWidth = 32;
+
+at::Tensor pattern(int64_t rows, int seed) {
+  return at::arange(rows * kWidth, at::kDouble).add(seed).square().sin().div(4).view({rows, kWidth});
+}
+
+}  // namespace
+
+Config config_of(DeviceKind kind, int count, Strategy strategy) {
+  Config config;
+  config.strategy = strategy;
+  for (int index = 0; index < count; ++index) config.devices.push_back({kind, kind == DeviceKind::kCpu ? 0 : index});
+  return config;
+}
+
+Descent::Descent(int seed)
+    : table_(pattern(kRows, seed)),
+      first_weights_(pattern(kWidth, seed + 1)),
+      weights_(Resident::on_host(first_weights_.clone())),
+      velocity_(Resident::on_host(first_weights_.new_zeros({kWidth, kWidth}))) {}
+
+Problem Descent::problem(const Pool& pool) const {
+  using Value = Rewriter::Value;
+  Problem problem;
+  Graph& graph = problem.graph;
+  const auto input = [&](const Type& type, const Problem::Input& facts) {
+    problem.inputs.push_back(facts);
+    return Value{graph.inputs.emplace_back(graph.add_value(type))};
+  };
+  const Value table = input(type_of(table_), {Layout::whole(kHost), true});
+  const Value ids = input({DType::kLong, {kRows}}, {Layout::whole(kHost), true});
+  const Value w = input(weights_->type(), {weights_->planned(pool.id()), true, true});
+  const Value velocity = input(velocity_->type(), {velocity_->planned(pool.id()), true});
+
+  const Node none;
+  Rewriter r(graph, none, {});
+  const Value x = r.call("aten::embedding", {{"weight", table}, {"indices", ids}});
+  const Value y = r.call("aten::mm", {{"self", x}, {"mat2", w}});
+  const Value transposed = r.call(ops::kPermute, {{"self", x}, {"dims", Ints{1, 0}}});
+  const Value gradient = r.call("aten::mm", {{"self", transposed}, {"mat2", y}});
+  const Value faster = r.call("aten::add.Tensor", {{"self", gradient}, {"other", velocity}, {"alpha", 0.9}});
+  const Value moved = r.call("aten::add.Tensor", {{"self", w}, {"other", faster}, {"alpha", -0.01}});
+  graph.outputs = {moved.id, faster.id};
+  problem.replaces = {2, 3};
+  return problem;
+}
+
+Key Descent::key(const Pool& pool) const {
+  Key key;
+  key.add_layout(weights_->planned(pool.id()));
+  key.add_layout(velocity_->planned(pool.id()));
+  return key;
+}
+
+void Descent::submit(Pool& pool, const std::shared_ptr<const Program>& program, bool bad_index) {
+  const std::vector<Layout>& layouts = program->plan.output_layouts;
+  Launch launch;
+  launch.inputs = {{Resident::on_host(table_.clone()), true},
+                   {Resident::on_host(at::arange(kRows, at::kLong).add(bad_index ? 1 : 0)), true},
+                   {weights_, true},
+                   {velocity_, true}};
+  weights_ = std::make_shared<Resident>(weights_->type(), layouts[0], pool.id());
+  velocity_ = std::make_shared<Resident>(velocity_->type(), layouts[1], pool.id());
+  entry_ = pool.ledger().enter(weights_, layouts[0]);
+  launch.outputs = {{.resident = weights_, .replaces = 2, .is_update = true},
+                    {.resident = velocity_, .replaces = 3, .is_update = true}};
+  launch.trains = true;
+  pool.executor().submit(program, std::move(launch));
+}
+
+at::Tensor Descent::expected(int steps) const {
+  at::Tensor w = first_weights_;
+  at::Tensor velocity = w.new_zeros(w.sizes());
+  for (int step = 0; step < steps; ++step) {
+    velocity = table_.t().mm(table_.mm(w)).add(velocity, 0.9);
+    w = w.add(velocity, -0.01);
+  }
+  return w;
+}
+
+}  // namespace tutti

@@ -1,0 +1,70 @@
+// sim's ordering check, on real plans from which something has been removed.
+#include <gmock/gmock.h>
+
+#include "runtime/descent.h"
+#include "sim/testing.h"
+
+namespace tutti {
+namespace {
+
+using testing::HasSubstr;
+
+class Ordering : public testing::Test {
+ protected:
+  void TearDown() override { tutti_sim_reset(); }
+
+  /// Why a step fails after `damage` to each node of its plan, or nothing. A worker that happens to have seen a copy
+  /// end makes a missing wait harmless for once, so it takes several.
+  std::string outcome(c10::function_ref<void(Node&, Step&)> damage) {
+    constexpr int kSteps = 30;
+    constexpr double kTimeout = 60;
+    Pool pool(config_of(DeviceKind::kSim, 2, Strategy::kData));
+    Descent descent(0);
+    for (int step = 0; step < kSteps; ++step) {
+      Problem problem = descent.problem(pool);
+      problem.machine = pool.hardware().machine();
+      problem.strategy = Strategy::kData;
+      Plan plan = Planner().plan(problem);
+      for (size_t n = 0; n < plan.steps.size(); ++n) damage(plan.program.nodes[n], plan.steps[n]);
+      descent.submit(pool, std::make_shared<const Program>(std::move(plan), problem.machine));
+      pool.executor().wait_until_at_most(0, kTimeout);
+      if (const FailureRef failure = pool.executor().take_failure()) return failure->cause;
+    }
+    EXPECT_TRUE(read_whole(descent.weights(), kTimeout).allclose(descent.expected(kSteps)));
+    return "";
+  }
+};
+
+TEST_F(Ordering, AWholePlanPasses) {
+  EXPECT_EQ(outcome([](Node&, Step&) {}), "");
+  EXPECT_EQ(tutti_sim_violations(), 0);
+}
+
+TEST_F(Ordering, CatchesACopyThatDoesNotWaitForItsSource) {
+  const auto damage = [](Node& node, Step& step) {
+    if (node.op == ops::kTransfer) step.fences.clear();
+  };
+  EXPECT_THAT(outcome(damage), HasSubstr("unordered read by aten::copy_"));
+  EXPECT_GT(tutti_sim_violations(), 0);
+}
+
+TEST_F(Ordering, CatchesAKernelThatDoesNotWaitForItsOperand) {
+  const auto damage = [](Node& node, Step& step) {
+    if (node.op != ops::kTransfer && node.op != ops::kRelease) step.fences.clear();
+  };
+  EXPECT_THAT(outcome(damage), HasSubstr("does not wait for the write by aten::copy_"));
+  EXPECT_GT(tutti_sim_violations(), 0);
+}
+
+TEST_F(Ordering, CatchesASourceThatIsFreedUnderItsCopy) {
+  const auto damage = [](Node& node, Step& step) {
+    if (node.op != ops::kRelease) return;
+    node.inputs.clear();
+    step.fences.clear();
+  };
+  EXPECT_THAT(outcome(damage), HasSubstr("unordered free"));
+  EXPECT_GT(tutti_sim_violations(), 0);
+}
+
+}  // namespace
+}  // namespace tutti
