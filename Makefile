@@ -13,6 +13,7 @@ LOCK = $(if $(shell command -v flock),flock $(1))
 
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DTUTTI_TESTS=ON
 OPTIONS_build := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_EXAMPLES=ON
+OPTIONS_build/tsan := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_RACES=ON -DCMAKE_BUILD_TYPE=None
 OPTIONS_build/sanitize := -DTUTTI_ENGINE=OFF -DTUTTI_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
 
 # $(call compile,FOLDER,TARGETS). WERROR=ON or OFF is remembered by the folder, because a change rebuilds everything.
@@ -21,7 +22,8 @@ $(if $(WERROR),@$(call LOCK,$(1)) $(BIN)/cmake -S . -B $(1) -DTUTTI_WERROR=$(WER
 @$(call LOCK,$(1)) $(BIN)/ninja -C $(1) -j $(JOBS) $(2)
 endef
 
-.PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models test-pools test-packaging test-gpu lint format demo bench clean help
+.PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models
+.PHONY: test-races test-faults test-pools test-packaging test-gpu lint format demo bench bench-planner clean help
 .NOTPARALLEL:
 
 setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
@@ -41,6 +43,13 @@ test-python: build
 test-sanitize: build/sanitize/build.ninja ## run the LibTorch-free tests under ASan and UBSan
 	$(call compile,build/sanitize,plain_tests)
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+
+test-races: build/tsan/build.ninja ## run the executor under ThreadSanitizer
+	$(call compile,build/tsan,race_tests)
+	$(BIN)/ctest --test-dir build/tsan -R race_tests --output-on-failure --no-tests=error
+
+test-faults: setup ## train with 1,000 random faults
+	$(BIN)/python -m pytest tests/python/test_faults.py -s --faults 1000 $(ARGS)
 
 test-ops: setup ## compare every sample of PyTorch's OpInfo database with the CPU
 	$(BIN)/python -m pytest tests/python/test_opinfo.py --all-samples $(ARGS)
@@ -78,8 +87,14 @@ format: $(ENVIRONMENT) ## format all C++ and Python
 demo: setup ## train the example autoencoder on tutti
 	$(BIN)/python examples/autoencoder.py tutti --output build/autoencoder.png $(ARGS)
 
-bench: setup ## time tutti beside stock PyTorch and DDP; ARGS=--help lists the options
+bench: setup ## time tutti beside its peers, and its strategies beside each other; with ARGS, only the six jobs
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/pipelines.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/strategies.py)
+
+bench-planner: build/build.ninja ## time the planner on imagined pools; needs no devices
+	$(call compile,build,planning_benchmark)
+	build/benchmarks/planning_benchmark $(ARGS)
 
 clean: ## remove what was built, and keep .venv
 	rm -rf build
@@ -101,6 +116,6 @@ $(LINKED): tools/link_checkout.py $(ENVIRONMENT)
 	@touch $@
 
 # After this, Ninja runs CMake again by itself whenever that is needed.
-build/build.ninja build/sanitize/build.ninja: | $(ENVIRONMENT)
+build/build.ninja build/sanitize/build.ninja build/tsan/build.ninja: | $(ENVIRONMENT)
 	@mkdir -p $(@D)
 	$(call LOCK,$(@D)) $(CONFIGURE) -B $(@D) $(OPTIONS_$(@D))

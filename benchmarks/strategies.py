@@ -45,6 +45,9 @@ def measure(name: str, strategy: str, seconds: float, pins: dict[str, int] | Non
     tutti.synchronize()
     elapsed = time.perf_counter() - start
 
+    # Without the batches of later steps, which wait in the queue.
+    tutti.reset_stats()
+    job.step(*batch)
     plan = tutti.explain()
     (predicted,) = (float(number) * UNITS[unit] for number, unit in re.findall(r"Predicted time: (\S+) (\w+)", plan))
     peaks = [float(number) * UNITS[unit] for number, unit in re.findall(r"\w+:\d+ +\S+ m?s +(\S+) (\w+)", plan)]

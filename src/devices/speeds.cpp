@@ -18,7 +18,8 @@ namespace {
 using at::Tensor;
 using Trial = std::function<void()>;
 
-constexpr int kTrials = 4;
+constexpr int kRounds = 4;
+constexpr int kTrials = 2;
 /// A trial grows until it takes this long, or this much memory.
 constexpr double kLeastSeconds = 2e-3;
 constexpr int64_t kLargestScale = 256;
@@ -41,6 +42,21 @@ class Bench {
  public:
   Bench(Device& device, std::barrier<>& together) : device_(device), together_(together) {}
 
+  /// Rounds lie far enough apart that a short disturbance, or a processor that has yet to speed up, spoils only one.
+  Speeds best_of_rounds() {
+    Speeds best = run();
+    for (int round = 1; round < kRounds; ++round) {
+      const Speeds next = run();
+      for (const auto rate : {&Speeds::product, &Speeds::convolution, &Speeds::attention, &Speeds::pass, &Speeds::cache,
+                              &Speeds::memory}) {
+        best.*rate = std::max(best.*rate, next.*rate);
+      }
+      best.op_seconds = std::min(best.op_seconds, next.op_seconds);
+    }
+    return best;
+  }
+
+ private:
   Speeds run() {
     constexpr int64_t kOps = 50;
     constexpr int64_t kCachedFloats = int64_t{1} << 15;
@@ -57,7 +73,6 @@ class Bench {
     return speeds;
   }
 
- private:
   Tensor filled(at::IntArrayRef shape) const {
     return at::empty(shape, at::TensorOptions(device_.place()).dtype(at::kFloat)).fill_(0.5);
   }
@@ -116,7 +131,7 @@ std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> dev
       const std::unique_ptr<std::barrier<>, decltype(leave)> member(&together);
       const c10::InferenceMode plain;
       Speeds speeds;
-      device->serve([&] { speeds = Bench(*device, together).run(); });
+      device->serve([&] { speeds = Bench(*device, together).best_of_rounds(); });
       return speeds;
     }));
   }

@@ -26,8 +26,11 @@ std::string heading(const Plan& plan, const Machine& machine) {
 
 std::string device_table(const Plan& plan, const Machine& machine) {
   std::vector<int64_t> received(machine.size());
+  // With what the script holds outside the step.
+  std::vector<int64_t> peak(machine.size());
   for (size_t n = 0; n < plan.steps.size(); ++n) {
     const Node& node = plan.program.nodes[n];
+    if (node.device != kHost) peak[node.device] = std::max(peak[node.device], plan.forecast.bytes_by_node[n]);
     if (plan.steps[n].sender != kHost) received[node.device] += plan.program.values[node.outputs.front()].bytes();
   }
   std::ostringstream out;
@@ -40,8 +43,9 @@ std::string device_table(const Plan& plan, const Machine& machine) {
   row({"device", "busy", "peak memory", "available", "receives"});
   for (size_t i = 0; i < std::min(machine.devices.size(), kMostDevices); ++i) {
     const Forecast::Device& forecast = plan.forecast.devices[i];
-    row({machine.devices[i].name, seconds_text(forecast.busy_seconds), bytes_text(forecast.peak_bytes),
-         bytes_text(machine.devices[i].memory), bytes_text(received[i])});
+    row({machine.devices[i].name, seconds_text(forecast.busy_seconds),
+         bytes_text(std::max(forecast.peak_bytes, peak[i])), bytes_text(machine.devices[i].memory),
+         bytes_text(received[i])});
   }
   if (machine.devices.size() > kMostDevices) out << "  and " << machine.devices.size() - kMostDevices << " more\n";
   return out.str();

@@ -23,8 +23,17 @@ std::vector<double> weights_of(const Problem& problem, const Recipe& recipe) {
 
 Stages stages_of(const Problem& problem, const Recipe& recipe, const std::vector<double>& weights) {
   if (recipe.stages == 0) {
-    const auto best = problem.strategy == Strategy::kAuto ? std::ranges::max_element(weights) : weights.begin();
-    return {{static_cast<int>(best - weights.begin())}};
+    if (problem.strategy != Strategy::kAuto) return {{0}};
+    // Of the best devices, the one that has most of the inputs already.
+    std::vector<int64_t> bytes(weights.size());
+    for (size_t i = 0; i < problem.inputs.size(); ++i) {
+      problem.inputs[i].layout.count_bytes(problem.graph.values[problem.graph.inputs[i]], 1, bytes);
+    }
+    int best = 0;
+    for (int device = 1; device < std::ssize(weights); ++device) {
+      if (std::pair(weights[device], bytes[device]) > std::pair(weights[best], bytes[best])) best = device;
+    }
+    return {{best}};
   }
   Stages stages(recipe.stages);
   const int devices = problem.machine.size();

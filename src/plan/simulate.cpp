@@ -16,6 +16,7 @@ class MemoryWalk {
   MemoryWalk(const Problem& problem, const Plan& plan, Forecast& forecast)
       : plan_(plan),
         program_(plan.program),
+        held_(problem.held),
         shared_(problem.machine.shared_memory),
         forecast_(forecast),
         values_(program_.values.size()),
@@ -30,7 +31,7 @@ class MemoryWalk {
       for (const Share& share : plan.input_layouts[i].shares) {
         // The old value of what is replaced is kept, in case the run fails.
         if (!problem.inputs[i].donated || replacements[i] >= 0) ++values_[*part].uses;
-        allocate(*part++, share.device, -1);
+        allocate(*part++, shared_ ? std::max(share.device, 0) : share.device, -1);
       }
     }
     for (int device = 0; device < std::ssize(used_); ++device) forecast.devices[device].peak_bytes = used_[device];
@@ -55,10 +56,11 @@ class MemoryWalk {
       }
       moved += program_.values[output].bytes();
     }
-    forecast_.bytes_by_node.push_back(node.device == kHost ? 0 : used_[node.device] + scratch_of(node));
+    forecast_.bytes_by_node.push_back(0);
     if (node.device != kHost) {
-      Forecast::Device& device = forecast_.devices[node.device];
-      if (const int64_t now = forecast_.bytes_by_node.back(); now > device.peak_bytes) {
+      const int64_t now = used_[node.device] + scratch_of(node);
+      forecast_.bytes_by_node.back() = now + (held_.empty() ? 0 : held_[node.device]);
+      if (Forecast::Device& device = forecast_.devices[node.device]; now > device.peak_bytes) {
         device.peak_bytes = now;
         device.peak_node = n;
       }
@@ -159,6 +161,7 @@ class MemoryWalk {
 
   const Plan& plan_;
   const Graph& program_;
+  const std::vector<int64_t>& held_;
   bool shared_;
   Forecast& forecast_;
   std::vector<Value> values_;
