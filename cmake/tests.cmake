@@ -40,4 +40,10 @@ elseif(TUTTI_ENGINE)
   tutti_add_tests(engine_tests FOLDERS ${engine_folders} OBJECTS ${tutti_objects} LIBRARIES tutti_internals tutti_sim)
   tutti_add_tests(api_tests FOLDERS api LIBRARIES tutti::tutti)
   tutti_add_tests(sim_tests FOLDERS sim LIBRARIES tutti_sim)
+
+  # Never built here. It gives clang-tidy their commands.
+  tutti_glob(race_test_sources tests/cpp races)
+  add_library(race_tests_to_lint OBJECT EXCLUDE_FROM_ALL ${race_test_sources})
+  target_include_directories(race_tests_to_lint PRIVATE tests/cpp)
+  target_link_libraries(race_tests_to_lint PRIVATE tutti_internals GTest::gmock_main)
 endif()

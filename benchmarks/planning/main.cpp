@@ -11,7 +11,7 @@ namespace {
 
 using namespace tutti;
 
-constexpr int kOpsInABlock = 69;
+constexpr int kOpsInABlock = 66;
 
 void time_planning(int ops, int devices, Strategy strategy) {
   const SyntheticStep step({.blocks = (ops + kOpsInABlock - 1) / kOpsInABlock, .rows = int64_t{512} * devices});

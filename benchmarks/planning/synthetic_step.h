@@ -9,7 +9,7 @@
 
 namespace tutti {
 
-/// Residual blocks of a layer norm and two linear layers, a squared error, and Adam. A block is 69 ops.
+/// Residual blocks of a layer norm and two linear layers, a squared error, and Adam. A block is 66 ops.
 class SyntheticStep {
  public:
   struct Sizes {

@@ -16,8 +16,6 @@
 namespace tutti {
 namespace {
 
-constexpr std::array kSpeedFields{&Speeds::product, &Speeds::convolution, &Speeds::attention, &Speeds::pass,
-                                  &Speeds::cache,   &Speeds::memory,      &Speeds::op_seconds};
 /// GPUs whose speeds differ by less than this factor get equal shares.
 constexpr double kAlike = 1.15;
 

@@ -18,7 +18,7 @@ namespace {
 using at::Tensor;
 using Trial = std::function<void()>;
 
-constexpr int kRounds = 4;
+constexpr int kRounds = 5;
 constexpr int kTrials = 2;
 /// A trial grows until it takes this long, or this much memory.
 constexpr double kLeastSeconds = 2e-3;
@@ -42,18 +42,16 @@ class Bench {
  public:
   Bench(Device& device, std::barrier<>& together) : device_(device), together_(together) {}
 
-  /// Rounds lie far enough apart that a short disturbance, or a processor that has yet to speed up, spoils only one.
-  Speeds best_of_rounds() {
-    Speeds best = run();
-    for (int round = 1; round < kRounds; ++round) {
-      const Speeds next = run();
-      for (const auto rate : {&Speeds::product, &Speeds::convolution, &Speeds::attention, &Speeds::pass, &Speeds::cache,
-                              &Speeds::memory}) {
-        best.*rate = std::max(best.*rate, next.*rate);
-      }
-      best.op_seconds = std::min(best.op_seconds, next.op_seconds);
+  /// The median of rounds that lie far enough apart for a short disturbance to spoil only one.
+  Speeds typical() {
+    std::array<Speeds, kRounds> rounds;
+    for (Speeds& round : rounds) round = run();
+    Speeds speeds;
+    for (const auto field : kSpeedFields) {
+      std::ranges::sort(rounds, {}, field);
+      speeds.*field = rounds[kRounds / 2].*field;
     }
-    return best;
+    return speeds;
   }
 
  private:
@@ -131,7 +129,7 @@ std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> dev
       const std::unique_ptr<std::barrier<>, decltype(leave)> member(&together);
       const c10::InferenceMode plain;
       Speeds speeds;
-      device->serve([&] { speeds = Bench(*device, together).best_of_rounds(); });
+      device->serve([&] { speeds = Bench(*device, together).typical(); });
       return speeds;
     }));
   }

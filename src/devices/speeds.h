@@ -1,6 +1,7 @@
 // Short benchmarks of devices and links, for the planner's cost model.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
@@ -9,6 +10,9 @@
 #include "plan/machine.h"
 
 namespace tutti {
+
+inline constexpr std::array kSpeedFields{&Speeds::product, &Speeds::convolution, &Speeds::attention, &Speeds::pass,
+                                         &Speeds::cache,   &Speeds::memory,      &Speeds::op_seconds};
 
 /// Measures the devices while all of them work, as in a step. Takes a few tenths of a second.
 std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> devices);

@@ -26,7 +26,7 @@ constexpr double kClearlyFaster = 0.98;
 constexpr size_t kFinalistNodes = 60000;
 /// Bounds on micro-batches, and on the pieces of all nodes: for speed's sake, and for memory's.
 constexpr int kMostRounds = 1024;
-constexpr size_t kPiecesForSpeed = 400000;
+constexpr size_t kPiecesForSpeed = 1500000;
 constexpr size_t kPiecesForMemory = 3000000;
 /// Every piece of a layer exchanges with every other, so in a larger pool groups of this many take a range of layers
 /// each.
