@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-import tutti
-
 from .. import _C
 
 TUTTI = torch.device("tutti", 0)
