@@ -65,6 +65,7 @@ Verdict probe(const std::shared_ptr<Device>& from, const std::shared_ptr<Device>
   return Verdict::kGood;
 }
 
+// NOLINTNEXTLINE(modernize-use-string-view): every caller appends it to a string
 std::string link_remedy() {
   return "The likely cause is the IOMMU or PCIe ACS, or cards that only claim peer access. To fix it, boot with "
          "iommu=pt or turn off the IOMMU (VT-d, AMD-Vi) and ACS in the BIOS, and update the driver.";

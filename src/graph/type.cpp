@@ -104,7 +104,10 @@ std::string bytes_text(int64_t bytes) {
   if (bytes < 1024) return std::to_string(bytes) + " bytes";
   auto size = static_cast<double>(bytes) / 1024;
   const char* unit = "KMGTPE";
-  for (; size >= 1000; size /= 1024) ++unit;
+  while (size >= 999.5) {
+    size /= 1024;
+    ++unit;
+  }
   std::array<char, 32> text{};
   std::snprintf(text.data(), text.size(), "%.3g %ciB", size, *unit);
   return text.data();

@@ -13,6 +13,7 @@ namespace {
 constexpr size_t kMostPlaces = 10;
 constexpr size_t kMostDevices = 8;
 constexpr size_t kMostAlternatives = 6;
+constexpr double kAlike = 1.02;
 
 /// A recipe comes to something else where pins overrule it, or where there is nothing for it to cut.
 std::string heading(const Plan& plan, const Machine& machine) {
@@ -69,7 +70,7 @@ std::string alternatives(const Plan& plan, const Machine& machine) {
     if (loser.missing_bytes > 0)
       text += "does not fit, by " + bytes_text(loser.missing_bytes) + "\n";
     else
-      text += (loser.seconds > plan.forecast.seconds ? "slower, at about " : "not clearly faster, at about ") +
+      text += (loser.seconds > kAlike * plan.forecast.seconds ? "slower, at about " : "no faster, at about ") +
               seconds_text(loser.seconds) + "\n";
   }
   return text;

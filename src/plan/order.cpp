@@ -82,8 +82,9 @@ void overlap_transfers(Graph& program, const Machine& machine) {
     if (!is_transfer(node)) continue;
     const int source = producer[node.inputs.front()];
     const int64_t made = source < 0 ? -2 : keys[source];
-    if (sender_of(node) == kHost && (uploaded[node.device] += program.values[node.outputs.front()].bytes()) <=
-                                        machine.devices[node.device].memory / kEarlyUploadShare) {
+    const bool is_upload = sender_of(node) == kHost;
+    if (is_upload) uploaded[node.device] += program.values[node.outputs.front()].bytes();
+    if (is_upload && uploaded[node.device] <= machine.devices[node.device].memory / kEarlyUploadShare) {
       keys[n] = -2;
     } else if (const auto [earlier, last] = heavy[node.device]; last >= 0 && made <= earlier) {
       keys[n] = last - 1;

@@ -26,7 +26,7 @@ struct Spread {
 /// Everything that it is made from must outlive it.
 class Spreads {
  public:
-  Spreads(const Problem& problem, const Analysis& analysis, const Placement& placement, ShareTable& table);
+  Spreads(const Problem& given, const Analysis& analysed, const Placement& placed, ShareTable& table);
 
   /// Where the value's readers find it. A device has at most one partial result of it.
   const Spread& of(ValueId value) const { return spreads_[value]; }
@@ -50,12 +50,12 @@ class Spreads {
 
  private:
   void follow_nodes();
-  void follow_view(int node);
+  void follow_view(int index);
   Spread after_reducing(ValueId value);
   bool is_linear(int node) const;
   std::optional<Spread> wanted(ValueId value) const;
-  Spread sharded(ValueId value, const Shares& devices) const;
-  std::optional<Spread> better_home(size_t input, int replacement) const;
+  Spread sharded(ValueId value, const Shares& among) const;
+  std::optional<Spread> better_home(size_t index, int replacement) const;
 
   ShareTable& table_;
   std::vector<Spread> spreads_;

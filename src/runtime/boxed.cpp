@@ -12,6 +12,8 @@
 namespace tutti {
 namespace {
 
+constexpr size_t kNegligibleBytes = 64;
+
 c10::IValue list_of(const c10::Argument& argument, const Operands& operands, std::span<const at::Tensor> inputs) {
   if (*argument.type() == *c10::ListType::ofOptionalTensors()) {
     c10::List<std::optional<at::Tensor>> list;
@@ -126,8 +128,10 @@ std::vector<at::Tensor> call_purely(const c10::OperatorHandle& op, std::span<con
   for (at::Tensor& output : outputs) {
     if (!output.defined() || !output.has_storage() || output.is_nested() || output.is_quantized()) continue;
     const auto shared = [&](const c10::Storage& storage) { return storage.is_alias_of(output.storage()); };
-    if (output.is_conj() || output.is_neg() || output._is_zerotensor() || !output.is_non_overlapping_and_dense() ||
-        std::ranges::any_of(in_use, shared)) {
+    // A loss comes in the memory of all its terms, which it would keep.
+    const bool has_slack = output.storage().nbytes() > 2 * output.nbytes() + kNegligibleBytes;
+    if (has_slack || output.is_conj() || output.is_neg() || output._is_zerotensor() ||
+        !output.is_non_overlapping_and_dense() || std::ranges::any_of(in_use, shared)) {
       output = output.clone();
     }
     in_use.push_back(output.storage());

@@ -58,12 +58,14 @@ struct Executor::State {
       lock.unlock();
       run.execute(index, earlier);
       bool fetched = false;
-      for (double seconds = 0; !run.drain(index, seconds); seconds = fetched ? kWaitSlice.count() : kDrainSeconds) {
+      double seconds = 0;
+      while (!run.drain(index, seconds)) {
         lock.lock();
         Run* const coming = queue.size() > 1 && !fetched ? queue[1].get() : nullptr;
         lock.unlock();
         if (coming != nullptr) coming->prefetch(index);
         fetched = fetched || coming != nullptr;
+        seconds = fetched ? kWaitSlice.count() : kDrainSeconds;
       }
       lock.lock();
       if (++workers_done == hardware->size()) finish(run, lock);
@@ -78,6 +80,7 @@ struct Executor::State {
     lock.lock();
     if (!failure) failure = failed;
     has_failure = failure != nullptr;
+    journal().run_finished(run.trains());
     if (run.has_program()) {
       run.count(stats);
       const int rank = rank_of(run);
@@ -90,7 +93,6 @@ struct Executor::State {
         last_step = std::move(run).record();
       }
     }
-    journal().run_finished(run.trains());
     queue.pop_front();
     ++runs_over;
     workers_done = 0;

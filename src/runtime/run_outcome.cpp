@@ -37,11 +37,11 @@ void Run::fail_to_move(size_t input, const std::exception& error) {
   fail(std::move(failure));
 }
 
-std::string Run::memory_advice(int index) const {
-  const Forecast::Device& forecast = plan().forecast.devices[index];
-  const Machine::Device& device = hardware_->machine().devices[index];
-  return " The step was planned to take " + bytes_text(forecast.peak_bytes) + " of the " + bytes_text(device.memory) +
-         " on " + device.name + "." + largest_text(forecast.largest) +
+std::string Run::memory_advice(int device) const {
+  const Forecast::Device& forecast = plan().forecast.devices[device];
+  const Machine::Device& own = hardware_->machine().devices[device];
+  return " The step was planned to take " + bytes_text(forecast.peak_bytes) + " of the " + bytes_text(own.memory) +
+         " on " + own.name + "." + largest_text(forecast.largest) +
          " Set TUTTI_MEMORY lower to leave more room, use a smaller batch, or add a device.";
 }
 

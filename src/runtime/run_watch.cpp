@@ -20,13 +20,13 @@ bool is_passed(const Fence& fence) {
 
 }  // namespace
 
-std::string Run::describe(int index) const {
-  const Node& node = plan().program.nodes[index];
-  if (node.op != ops::kTransfer) {
-    return op_of(node) + " on " + (node.device == kHost ? "the host" : hardware_->device(node.device).name());
+std::string Run::describe(int node) const {
+  const Node& own = plan().program.nodes[node];
+  if (own.op != ops::kTransfer) {
+    return op_of(own) + " on " + (own.device == kHost ? "the host" : hardware_->device(own.device).name());
   }
-  return "the copy of " + to_text(plan().program.values[node.outputs.front()]) + " from " +
-         hardware_->name_of_link(plan().steps[index].sender, node.device);
+  return "the copy of " + to_text(plan().program.values[own.outputs.front()]) + " from " +
+         hardware_->name_of_link(plan().steps[node].sender, own.device);
 }
 
 std::string Run::range_text(int device, int first, int last) const {

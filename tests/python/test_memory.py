@@ -205,3 +205,21 @@ def test_a_cached_plan_gives_way_when_other_tensors_have_taken_its_room(float64)
     assert_matches_cpu(lambda device: deep_mlp(device, rows=512))
     assert "sparing memory" in tutti.explain()
     assert ballast[-1].item() == len(ballast)
+
+
+@pytest.mark.parametrize(
+    ("devices", "strategy"), [("1xsim", "auto"), *(("3xsim", s) for s in ("data", "pipeline", "tensor"))]
+)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_under_ever_tighter_caps_a_job_matches_until_it_is_refused(name, devices, strategy, float64):
+    def program(device):
+        job = WORKLOADS[name](device, small=True)
+        batches = [[torch.cat([tensor] * 4) for tensor in job.batch(index)] for index in range(3)]
+        return [job.step(*batch) for batch in batches], job.models.state_dict()
+
+    expected = on_cpu(program("cpu"))
+    start(devices, strategy=strategy)
+    with pytest.raises(tutti.OutOfMemoryError, match="Nothing was changed"):
+        for _ in range(20):
+            torch.testing.assert_close(on_cpu(program("tutti")), expected, rtol=1e-6, atol=1e-8)
+            start(devices, int(0.7 * peak()), strategy)

@@ -147,19 +147,23 @@ void nll_loss_backward(Sketch& s) {
 }  // namespace
 
 void add_loss_rules(RuleTable& table) {
-  table.add("mse_loss",
-            {.sketch = elementwise_loss, .rewrite = rewrite_loss, .formula = squared_error, .any_strides = true});
+  table.add("mse_loss", {.sketch = elementwise_loss,
+                         .rewrite = rewrite_loss,
+                         .formula = squared_error,
+                         .any_strides = true,
+                         .needs_scratch = true});
   table.add("mse_loss_backward", {.sketch = elementwise_loss_backward,
                                   .rewrite = rewrite_elementwise_backward,
                                   .formula = squared_error_backward,
                                   .any_strides = true});
   table.add("smooth_l1_loss huber_loss soft_margin_loss",
-            {.sketch = elementwise_loss, .rewrite = rewrite_loss, .any_strides = true});
+            {.sketch = elementwise_loss, .rewrite = rewrite_loss, .any_strides = true, .needs_scratch = true});
   table.add("smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward",
             {.sketch = elementwise_loss_backward, .rewrite = rewrite_elementwise_backward, .any_strides = true});
-  table.add(
-      "binary_cross_entropy",
-      {.sketch = [](Sketch& s) { reduce_terms(s, probabilities(s)); }, .rewrite = rewrite_loss, .fallible = true});
+  table.add("binary_cross_entropy", {.sketch = [](Sketch& s) { reduce_terms(s, probabilities(s)); },
+                                     .rewrite = rewrite_loss,
+                                     .fallible = true,
+                                     .needs_scratch = true});
   table.add("binary_cross_entropy_backward",
             {.sketch = binary_cross_entropy_backward, .rewrite = rewrite_elementwise_backward});
   table.add(
