@@ -109,6 +109,7 @@ def test_bad_values_give_the_cpus_message_and_good_ones_its_result(name):
 
 
 @pytest.mark.parametrize("name", ["embedding", "ignored labels", "ignored 255", "target", "remainder"])
+@pytest.mark.own_pool
 def test_many_values_are_reduced_on_the_device(name):
     case, count = CASES[name], 6 * 6000
     call = (lambda x, i: i.abs() % i) if name == "remainder" else case.call

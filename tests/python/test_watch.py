@@ -17,6 +17,8 @@ from torch import nn, optim
 import tutti
 from workloads import WORKLOADS, descend
 
+pytestmark = pytest.mark.own_pool
+
 STEPS = 50
 FIRST, SECOND, LAST = (f"{layer}.weight, {layer}.bias" for layer in ("first", "second", "last"))
 
@@ -327,8 +329,6 @@ def test_a_short_run_is_judged_when_the_model_is_dropped(steps, expected, said):
 def test_a_short_run_is_judged_at_exit():
     script = """
 import torch, tutti
-
-pytestmark = pytest.mark.own_pool
 model = torch.nn.Linear(2, 2).to("tutti")
 tutti.watch(model)
 model(torch.full((3, 2), torch.nan, device="tutti")).sum().backward()
