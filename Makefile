@@ -87,8 +87,10 @@ format: $(ENVIRONMENT) ## format all C++ and Python
 demo: setup ## train the example autoencoder on tutti
 	$(BIN)/python examples/autoencoder.py tutti --output build/autoencoder.png $(ARGS)
 
-bench: setup ## time tutti beside its peers, and its strategies beside each other; with ARGS, only the six jobs
+bench: setup ## time tutti beside its peers, then its overheads, growth and strategies; with ARGS, only the first
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/overheads.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/growth.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/pipelines.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/strategies.py)
 

@@ -1,12 +1,11 @@
 """Times a 16-layer MLP as a pipeline on two devices: tutti's, and each schedule of torch.distributed.pipelining.
 
-The two take turns, in fresh processes. The peer has one thread and a fused optimizer in each of its two processes.
+The two take turns, in fresh processes. Each of the peer's two has half of the cores and a fused optimizer.
 """
 
 import argparse
 import json
 import math
-import os
 import statistics
 import sys
 import tempfile
@@ -19,9 +18,10 @@ import torch.distributed as dist
 import torch.multiprocessing
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed import pipelining
 
-from contenders import usable_cores
+from contenders import join_process_group
+from machine import take_cores
+from stages import make_schedule
 from workloads import descend, mlp
 
 LAYERS = 16
@@ -76,10 +76,9 @@ def time_schedule(rank: int, args: argparse.Namespace, name: str, micro_batches:
     model, x, y = build(args)
     own, count = SCHEDULES[name][rank], 2 * len(SCHEDULES[name][rank])
     length = 2 * LAYERS // count
-    parts = [model[index * length : (index + 1) * length] for index in own]
-    stages = [pipelining.PipelineStage(part, i, count, torch.device("cpu")) for part, i in zip(parts, own, strict=True)]
-    schedule = getattr(pipelining, f"Schedule{name}")(stages if count > 2 else stages[0], micro_batches, F.mse_loss)
-    adam = torch.optim.Adam(nn.ModuleList(parts).parameters(), lr=1e-5, fused=True)
+    parts = {index: model[index * length : (index + 1) * length] for index in own}
+    schedule = make_schedule(name, parts, count, micro_batches, F.mse_loss)
+    adam = torch.optim.Adam(nn.ModuleList(parts.values()).parameters(), lr=1e-5, fused=True)
     losses: list[torch.Tensor] = []
 
     def step() -> None:
@@ -95,9 +94,8 @@ def time_schedule(rank: int, args: argparse.Namespace, name: str, micro_batches:
 
 
 def run_peer(rank: int, args: argparse.Namespace, scratch: Path) -> None:
-    torch.set_num_threads(max(1, usable_cores() // 2))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", init_method=(scratch / "store").as_uri(), rank=rank, world_size=2)
+    take_cores(rank, 2)
+    join_process_group("gloo", rank, 2, scratch)
     results = {f"{name}, {count} micro-batches": time_schedule(rank, args, name, count) for name, count in args.peers}
     if rank == 0:
         (scratch / "results").write_text(json.dumps(results))

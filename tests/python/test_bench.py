@@ -1,44 +1,98 @@
 """The benchmark's harness, on tiny jobs."""
 
-import json
+import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import bench
+import report
+from machine import count_flops
 from measure import Result
+from standard_models import JOBS, gpt2_of_size
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.own_pool
 
 
-def rounds(*milliseconds, loss=1.0):
-    return [Result(time, loss) for time in milliseconds]
+def timed(*milliseconds, **fields):
+    return Result(milliseconds=list(milliseconds), **{"peak_bytes": 100, "first_step_seconds": 1.0} | fields)
 
 
-def test_table_has_medians_ranges_and_speedups():
-    lines = bench.table({"job": {"stock": rounds(30, 90, 20), "tutti": rounds(10, 12, 50)}}).splitlines()
-    header, _, row = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
-    assert header == ["job", "stock", "tutti", "vs stock"]
-    assert row == ["job", "30.0 (20.0-90.0)", "12.0 (10.0-50.0)", "2.50x"]
+def cells(table):
+    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
+    return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
+
+
+def test_table_has_medians_ranges_refusals_and_failures():
+    row = {"stock": timed(30, 90, 20), "pipelining": Result(refusal="no"), "fsdp2": timed(1, failure="died")}
+    table = report.table({"job": row}, lambda _, result: report.step_time(result))
+    assert cells(table) == {"job": {"stock": "30.0 (20.0-90.0)", "pipelining": "-", "fsdp2": "failed"}}
+
+
+def test_summary_sets_tutti_against_the_fastest_peer_that_finished():
+    row = {
+        "stock": timed(30, peak_bytes=200),
+        "fused": timed(20),
+        "fsdp2": timed(1, failure="died"),
+        "ddp": timed(40, peak_bytes=400),
+        "tutti": timed(10, first_step_seconds=1.5),
+        "tutti_one": timed(19),
+    }
+    results = dict.fromkeys(WORKLOADS, row) | {"shared_head": row | {"stock": timed(5)}, "gpt2": row}
+    summary = cells(report.summary(results))
+    assert list(summary["gpt2"].values()) == ["fused", "2.00", "4.00", "1.90", "0.50", "0.25", "+0.50"]
+    assert summary["shared_head"]["fastest peer"] == "stock"
+    assert summary["geometric mean of the six"]["speed / fastest peer"] == f"{(2**5 * 0.5) ** (1 / 6):.2f}"
+
+
+def test_chart_has_bars_in_proportion_to_speed():
+    run = report.Run("a & b", results={"job": {"stock": timed(30), "fsdp2": Result(failure="x"), "tutti": timed(10)}})
+    bars = ElementTree.fromstring(report.draw(run)).findall("{*}g/{*}rect")
+    stock, failed, ours = (float(bar.get("width")) for bar in bars)
+    assert (failed, ours) == (0, pytest.approx(3 * stock, rel=1e-2))
 
 
 @pytest.mark.parametrize("loss", [1.1, float("nan")])
 def test_a_wrong_loss_is_reported_unless_the_contender_is_inexact(loss):
-    results = {"job": {"stock": rounds(1), "ddp": rounds(1, loss=loss), "tutti": rounds(1) + rounds(1, loss=loss)}}
-    assert bench.wrong_losses(results) == [f"tutti ended job with the loss {loss:g}, and stock with 1."]
+    row = {"stock": Result(losses=[2, 1]), "ddp": Result(losses=[2, loss]), "tutti": Result(losses=[2, loss])}
+    assert bench.complaints({"job": row}) == [f"tutti ended a round of job with the loss {loss:g}, and stock with 1."]
 
 
-@pytest.mark.parametrize("contender", ["fused", "ddp", "tutti"])
-def test_contender_trains_the_job(contender, tmp_path):
-    options = f"--small --jobs shared_head --contenders {contender} --rounds 1 --warmup 1 --steps 2".split()
-    subprocess.run([sys.executable, bench.__file__, *options, "--json", tmp_path / "out"], check=True, timeout=300)
-    (result,) = json.loads((tmp_path / "out").read_text())["shared_head"][contender]
+def test_flops_include_attention():
+    rows, vocabulary, length, width = 2, 11, 5, 8
+    forward = 2 * rows * length * (12 * width * width + 2 * length * width + vocabulary * width)
+    assert count_flops(gpt2_of_size("cpu", rows, vocabulary, length, width, heads=2, depth=1)) == 3 * forward
 
-    job = WORKLOADS["shared_head"]("cpu", small=True)
-    for index in range(2):
+
+def run_bench(job, contenders, folder, **environment):
+    options = f"--small --jobs {job} --contenders {contenders} --tunings 1 --rounds 1 --warmup 1 --steps 3".split()
+    command = [sys.executable, bench.__file__, *options, "--json", folder / "out"]
+    status = subprocess.run(command, env=os.environ | environment, timeout=300).returncode
+    return status, report.Run.load(folder / "out").results[job]
+
+
+def test_contenders_train_the_job(tmp_path):
+    status, results = run_bench("gpt2", "fused ddp ddp_fused fsdp2 pipelining tutti tutti_one", tmp_path)
+    assert status == 0
+
+    job = JOBS["gpt2"]("cpu", small=True)
+    for index in range(4):
         job.step(*job.batch(index))
-    # DDP's first process reports the loss of its own half of the batch.
-    batch = [tensor.chunk(2)[0] if contender == "ddp" else tensor for tensor in job.batch(2)]
-    assert result["loss"] == pytest.approx(job.step(*batch).item(), rel=1e-5)
+    # The last of the data-parallel processes reports the loss of its own half of the batch.
+    ids, labels = job.batch(4)
+    losses = torch.nn.functional.cross_entropy(job.models["net"](ids).mT, labels, reduction="none")
+    for name, result in results.items():
+        expected = losses.chunk(2)[1] if name in ("ddp", "ddp_fused", "fsdp2") else losses
+        assert result.losses == [pytest.approx(expected.mean().item(), rel=1e-5)], name
+
+
+def test_the_others_go_on_after_a_failure_and_tuttis_fails_the_run(tmp_path):
+    status, results = run_bench("shared_head", "tutti pipelining stock", tmp_path, TUTTI_DEVICES="2xnothing")
+    assert status == 1
+    assert "2xnothing" in results["tutti"].failure
+    assert results["pipelining"].refusal
+    assert len(results["stock"].milliseconds) == 1
