@@ -20,6 +20,8 @@ from standard_models import JOBS
 
 # Rounding differences grow over the steps. A wrong result is further off than this.
 LOSS_TOLERANCE = 1e-2
+# A turn of small models, or on GPUs. A second's worth would let rounding grow beyond the tolerance.
+QUICK_STEPS = 20
 
 
 def run_job(job: str, args: argparse.Namespace) -> dict[str, Result]:
@@ -31,7 +33,8 @@ def run_job(job: str, args: argparse.Namespace) -> dict[str, Result]:
             trials[name] = [Trial(name, build, tuning, args.gpus) for tuning in tunings[: args.tunings]]
         except Refused as reason:
             results[name] = Result(refusal=str(reason))
-    results |= race(trials, Schedule(args.rounds, args.warmup, args.seconds, args.steps))
+    steps = args.steps or (QUICK_STEPS if args.small or args.gpus else None)
+    results |= race(trials, Schedule(args.rounds, args.warmup, args.seconds, steps))
     return {name: results[name] for name in args.contenders}
 
 

@@ -28,6 +28,11 @@ def has_module(job: Job, kind: type[nn.Module]) -> bool:
     return any(isinstance(module, kind) for module in job.models.modules())
 
 
+def best_layout(job: Job) -> Tuning:
+    """What PyTorch recommends for convolutions."""
+    return {"channels_last": True} if has_module(job, nn.Conv2d) else {}
+
+
 def fuse_optimizers(job: Job) -> None:
     for optimizer in job.optimizers:
         for group in optimizer.param_groups:
@@ -58,7 +63,7 @@ class Stock:
 
     @classmethod
     def tunings(cls, name: str, job: Job, gpus: bool) -> list[Tuning]:
-        return [{"channels_last": True}, {}] if has_module(job, nn.Conv2d) else [{}]
+        return [layout, {}] if (layout := best_layout(job)) else [{}]
 
     @property
     def processes(self) -> int:
@@ -108,8 +113,7 @@ class Compiled(Stock):
     @classmethod
     def tunings(cls, name: str, job: Job, gpus: bool) -> list[Tuning]:
         # Inductor runs convolutions channels-last in any case, and would otherwise convert the weights in each step.
-        layout = {"channels_last": True} if has_module(job, nn.Conv2d) else {}
-        return [layout | {"optimizer": "fused"}, layout | {"optimizer": "compiled"}]
+        return [best_layout(job) | {"optimizer": optimizer} for optimizer in ("fused", "compiled")]
 
     def adapt(self, job: Job) -> None:
         super().adapt(job)
@@ -173,7 +177,7 @@ class Fsdp(DataParallel):
     @classmethod
     def tunings(cls, name: str, job: Job, gpus: bool) -> list[Tuning]:
         units = ["block", "model"] if has_module(job, nn.ModuleList) else ["model"]
-        return [layout | {"unit": unit} for layout in super().tunings(name, job, gpus) for unit in units]
+        return [best_layout(job) | {"unit": unit} for unit in units]
 
     def adapt(self, job: Job) -> None:
         """It takes only contiguous weights, so channels-last comes from the images alone."""
@@ -200,11 +204,9 @@ class Pipelining(Distributed):
             raise Refused("the benchmark's stages are written for two CPU processes")
         if name in stages.NOT_CHAINS:
             raise Refused(stages.NOT_CHAINS[name])
-        schedules = [("GPipe", 2), ("1F1B", 2), ("1F1B", 4), ("1F1B", 8)]
         return [
-            layout | {"cut": name, "schedule": schedule, "micro_batches": count}
-            for layout in super().tunings(name, job, gpus)
-            for schedule, count in schedules
+            best_layout(job) | {"cut": name, "schedule": schedule, "micro_batches": count}
+            for schedule, count in (("1F1B", 4), ("1F1B", 2), ("1F1B", 8), ("GPipe", 4))
             if len(job.batch(0)[0]) % count == 0
         ]
 

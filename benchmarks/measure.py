@@ -21,9 +21,9 @@ from workloads import Job
 
 # A turn cycles through this many batches. More would count as the contender's memory.
 BATCHES = 3
-FEWEST_STEPS = 4
-# A tuning drops out once it takes this many times as long as another of the same contender.
-HOPELESS = 1.25
+FEWEST_STEPS = 3
+# A tuning drops out if its best time is this many times another's: after the warm-up, after one round, and later.
+HOPELESS = (2.0, 1.5, 1.25)
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -146,6 +146,13 @@ class Entrant:
         self.group = None
 
 
+def drop_hopeless(team: list[Entrant], limit: float) -> None:
+    times = {each: min([each.warm_milliseconds, *each.result.milliseconds]) for each in team if each.group}
+    for entrant in [each for each in times if times[each] > limit * min(times.values())]:
+        entrant.retire()
+        team.remove(entrant)
+
+
 def race(trials: dict[Key, list[Trial]], schedule: Schedule) -> dict[Key, Result]:
     """Runs the same steps of every trial, in turns, and returns the result of the fastest in each list."""
     teams = {key: [Entrant(trial) for trial in each] for key, each in trials.items()}
@@ -153,18 +160,11 @@ def race(trials: dict[Key, list[Trial]], schedule: Schedule) -> dict[Key, Result
     def running() -> list[Entrant]:
         return [entrant for team in teams.values() for entrant in team if entrant.group]
 
-    def drop_hopeless(team: list[Entrant], milliseconds: Callable[[Entrant], float], limit: float) -> None:
-        times = {entrant: milliseconds(entrant) for entrant in team if entrant.group}
-        for entrant in [entrant for entrant in times if times[entrant] > limit * min(times.values())]:
-            entrant.retire()
-            team.remove(entrant)
-
     try:
         for team in teams.values():
             for entrant in team:
                 entrant.attempt(entrant.warm_up, schedule.warmup)
-            # Single steps are noisier than turns.
-            drop_hopeless(team, lambda entrant: entrant.warm_milliseconds, HOPELESS**2)
+            drop_hopeless(team, HOPELESS[0])
         pace = next((entrant.warm_milliseconds for entrant in running()), math.inf)
         steps = schedule.steps or max(FEWEST_STEPS, round(1000 * schedule.seconds / pace))
         for index in range(schedule.rounds):
@@ -173,7 +173,7 @@ def race(trials: dict[Key, list[Trial]], schedule: Schedule) -> dict[Key, Result
             for entrant in order[first:] + order[:first]:
                 entrant.attempt(entrant.take_turn, steps)
             for team in teams.values():
-                drop_hopeless(team, lambda entrant: min(entrant.result.milliseconds), HOPELESS)
+                drop_hopeless(team, HOPELESS[min(index + 1, len(HOPELESS) - 1)])
     finally:
         for entrant in running():
             entrant.retire()

@@ -59,7 +59,7 @@ def count_ops(job: Job) -> int:
 
 def classifier(device: str, reads: Callable[[nn.Module, Tensor, Tensor, Tensor], object] | None = None) -> Job:
     """A step of about a millisecond, after which `reads` gets the model, the logits, the labels and the loss."""
-    rows, widths = 64, (256, 256, 128, 10)
+    rows, widths = 96, (256, 256, 128, 10)
     torch.manual_seed(0)
     m = nn.ModuleDict({"net": mlp(*widths)}).to(device)
     sgd = optim.SGD(m.parameters(), lr=1e-4, momentum=0.9)

@@ -26,6 +26,8 @@ def serve(make: Callable[[int, Path], object], rank: int, scratch: Path, parent:
         while True:
             method, args = parent.recv()
             parent.send(getattr(served, method)(*args))
+    except EOFError:
+        return
     except Exception as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         parent.send(Failure(traceback.format_exc() + reason))
