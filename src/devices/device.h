@@ -12,23 +12,8 @@
 #include "devices/cores.h"
 #include "devices/fence.h"
 #include "devices/platform.h"
-#include "graph/formula.h"
 
 namespace tutti {
-
-/// An input of a formula: a tensor that broadcasts to the outputs, or a number if that is null.
-struct FormulaInput {
-  const at::Tensor* tensor = nullptr;
-  double number = 0;
-};
-
-/// On the CPU. The outputs are dense, with one shape and the same strides. Each may be the very same tensor as an
-/// input.
-void run_formula(const Formula& formula, std::span<const FormulaInput> inputs, std::span<const at::Tensor> outputs);
-
-/// `a b + bias` on the CPU, if there is a faster way to it than ATen's, and otherwise undefined. `bias` may be
-/// undefined.
-at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias);
 
 class Device {
  public:

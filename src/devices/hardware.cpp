@@ -29,7 +29,7 @@ std::string describe_host() {
   std::ifstream file("/proc/cpuinfo");
   std::string line;
   while (std::getline(file, line) && !line.starts_with("model name")) continue;
-  return "speeds 1, PyTorch " TORCH_VERSION ", instruction set " +
+  return "speeds 2, PyTorch " TORCH_VERSION ", instruction set " +
          std::to_string(static_cast<int>(kernels::best_isa())) + ", " + line;
 }
 

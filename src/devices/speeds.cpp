@@ -12,6 +12,8 @@
 #include <cmath>
 #include <future>
 
+#include "devices/cpu_kernels.h"
+
 namespace tutti {
 namespace {
 
@@ -90,10 +92,17 @@ class Bench {
   }
 
   Trial convolving(int64_t batch) const {
-    return [x = filled({batch, 64, 28, 28}), w = filled({64, 64, 3, 3})] {
-      const Tensor y = at::convolution(x, w, {}, {1, 1}, {1, 1}, {1, 1}, false, {0, 0}, 1);
-      at::convolution_backward(y, x, w, {}, {1, 1}, {1, 1}, {1, 1}, false, {0, 0}, 1, {true, true, false});
-    };
+    return
+        [own = !device_.stream(), x = filled({batch, 28, 28, 64}).permute({0, 3, 1, 2}), w = filled({64, 64, 3, 3})] {
+          constexpr ConvolutionGeometry kPadded{{1, 1}, {1, 1}, {1, 1}};
+          if (const Tensor y = own ? convolve(x, w, {}, x.sizes(), kPadded) : Tensor(); y.defined()) {
+            convolve(y, w, {}, x.sizes(), kPadded);
+            correlate(x, y, w.sizes(), kPadded);
+            return;
+          }
+          const Tensor y = at::convolution(x, w, {}, {1, 1}, {1, 1}, {1, 1}, false, {0, 0}, 1);
+          at::convolution_backward(y, x, w, {}, {1, 1}, {1, 1}, {1, 1}, false, {0, 0}, 1, {true, true, false});
+        };
   }
 
   double timed(const Trial& trial, bool in_step = true) {

@@ -5,16 +5,9 @@
 #include <span>
 
 #include "graph/formula.h"
+#include "kernels/isa.h"
 
 namespace tutti::kernels {
-
-enum class Isa : uint8_t { kBaseline, kAvx2, kAvx512 };
-
-/// The widest instruction set that this processor has. It has the narrower ones too.
-Isa processor_isa();
-
-/// The widest instruction set that this processor has and `ATEN_CPU_CAPABILITY` allows.
-Isa best_isa();
 
 /// An array over the loop's shape. Strides count elements, one for each dimension; 0 broadcasts.
 struct Array {

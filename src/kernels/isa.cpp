@@ -1,8 +1,9 @@
+#include "kernels/isa.h"
+
 #include <algorithm>
 #include <cstdlib>
 #include <string_view>
 
-#include "kernels/elementwise.h"
 #include "kernels/tile_ops.h"
 
 namespace tutti::kernels {
@@ -39,13 +40,9 @@ Isa best_isa() {
   return isa;
 }
 
-const TileOps& tile_ops([[maybe_unused]] Isa isa, bool is_double) {
-#ifdef __x86_64__
+const TileOps& tile_ops(Isa isa, bool is_double) {
   isa = std::min(isa, processor_isa());
-  if (isa == Isa::kAvx512) return is_double ? AVX512::kDoubleOps : AVX512::kFloatOps;
-  if (isa == Isa::kAvx2) return is_double ? AVX2::kDoubleOps : AVX2::kFloatOps;
-#endif
-  return is_double ? DEFAULT::kDoubleOps : DEFAULT::kFloatOps;
+  return is_double ? TUTTI_OF_ISA(isa, kDoubleOps) : TUTTI_OF_ISA(isa, kFloatOps);
 }
 
 }  // namespace tutti::kernels

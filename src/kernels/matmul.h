@@ -1,10 +1,10 @@
-// A float matrix product for AMD's processors, on which MKL reaches about 60% of the peak and oneDNN's speed depends
-// much on which operand is transposed.
+// A float matrix product for AMD's processors, on which MKL reaches half of the peak or less, and oneDNN's speed
+// depends much on which operand is transposed.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/elementwise.h"
+#include "kernels/isa.h"
 
 namespace tutti::kernels {
 
@@ -25,7 +25,12 @@ struct Product {
   const float* bias = nullptr;
   float* out = nullptr;
   int64_t out_row_stride = 0;
+  /// What `out` holds takes the place of the bias.
+  bool accumulates = false;
 };
+
+/// Whether tutti's products are faster on this processor than those of PyTorch's BLAS.
+bool outruns_blas();
 
 /// Whether `multiply` is the faster choice on this machine for a product of these sizes and strides.
 bool worth_multiplying(const Product& product);
@@ -33,19 +38,6 @@ bool worth_multiplying(const Product& product);
 /// Uses the calling thread's intra-op threads. The bits of the result depend on neither their number nor the strides.
 void multiply(const Product& product, Isa isa = best_isa());
 
-/// The floats of working memory that one thread needs, aligned to 64 bytes.
-constexpr int64_t kProductScratch = int64_t{1} << 19;
-
-// NOLINTBEGIN(readability-identifier-naming): ATen's names for the instruction sets
-namespace DEFAULT {
-void multiply_serially(const Product& product, float* scratch);
-}
-namespace AVX2 {
-void multiply_serially(const Product& product, float* scratch);
-}
-namespace AVX512 {
-void multiply_serially(const Product& product, float* scratch);
-}
-// NOLINTEND(readability-identifier-naming)
+TUTTI_FOR_EACH_ISA(Serial<Product>, kProduct)
 
 }  // namespace tutti::kernels

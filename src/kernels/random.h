@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/isa.h"
+
 namespace tutti::kernels {
 
 constexpr int64_t kRandomBlock = 128;
@@ -17,20 +19,8 @@ struct RandomBlocks {
   void (*normal64)(uint64_t seed, uint64_t block, double* out);
 };
 
-/// Those of `best_isa()`.
-const RandomBlocks& random_blocks();
+TUTTI_FOR_EACH_ISA(RandomBlocks, kRandomBlocks)
 
-// Named after ATen's CPU_CAPABILITY. The last two exist on x86-64 only.
-// NOLINTBEGIN(readability-identifier-naming)
-namespace DEFAULT {
-extern const RandomBlocks kRandomBlocks;
-}
-namespace AVX2 {
-extern const RandomBlocks kRandomBlocks;
-}
-namespace AVX512 {
-extern const RandomBlocks kRandomBlocks;
-}
-// NOLINTEND(readability-identifier-naming)
+inline const RandomBlocks& random_blocks() { return TUTTI_OF_ISA(best_isa(), kRandomBlocks); }
 
 }  // namespace tutti::kernels

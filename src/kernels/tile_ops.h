@@ -1,4 +1,4 @@
-// The vector loops, one for each opcode. They are the only code that is compiled once for each instruction set.
+// The vector loops, one for each opcode.
 #pragma once
 
 #include <array>
@@ -29,17 +29,7 @@ struct TileOps {
 /// The loops of `isa`, or of the processor's widest if that is narrower.
 const TileOps& tile_ops(Isa isa, bool is_double);
 
-// Named after ATen's CPU_CAPABILITY. The last two exist on x86-64 only.
-// NOLINTBEGIN(readability-identifier-naming)
-namespace DEFAULT {
-extern const TileOps kFloatOps, kDoubleOps;
-}
-namespace AVX2 {
-extern const TileOps kFloatOps, kDoubleOps;
-}
-namespace AVX512 {
-extern const TileOps kFloatOps, kDoubleOps;
-}
-// NOLINTEND(readability-identifier-naming)
+TUTTI_FOR_EACH_ISA(TileOps, kFloatOps)
+TUTTI_FOR_EACH_ISA(TileOps, kDoubleOps)
 
 }  // namespace tutti::kernels

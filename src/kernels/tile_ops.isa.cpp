@@ -2,7 +2,7 @@
 // file's, baseline code would run AVX instructions. So what runs here calls only its own functions and `at::vec`,
 // whose namespace is named after the instruction set, and the tables are built at compile time.
 
-#include "kernels/vec.h"
+#include "kernels/exponential.h"
 
 #include <utility>
 
@@ -13,7 +13,7 @@ namespace {
 
 using at::vec::Vectorized;
 
-/// The same steps as ATen's kernels, so that both round alike.
+/// The same steps as ATen's kernels, so that both round alike, but for a faster float tanh.
 template <Opcode kOpcode, typename T>
 [[gnu::always_inline]] inline Vectorized<T> compute(const Vectorized<T>& a, const Vectorized<T>& b,
                                                     const Vectorized<T>& c) {
@@ -28,7 +28,7 @@ template <Opcode kOpcode, typename T>
   if constexpr (kOpcode == kSqrt) return a.sqrt();
   if constexpr (kOpcode == kExp) return a.exp();
   if constexpr (kOpcode == kLog) return a.log();
-  if constexpr (kOpcode == kTanh) return a.tanh();
+  if constexpr (kOpcode == kTanh) return hyperbolic_tangent(a);
   if constexpr (kOpcode == kSigmoid) return one / (one + a.neg().exp());
   if constexpr (kOpcode == kAdd) return a + b;
   if constexpr (kOpcode == kSub) return a - b;

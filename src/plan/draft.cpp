@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plan/chains.h"
+#include "plan/channels.h"
 #include "plan/fuse.h"
 #include "plan/lower.h"
 #include "plan/memory.h"
@@ -31,6 +32,7 @@ Plan Draft::finish() const {
     send_early(plan.program);
     overlap_transfers(plan.program, machine);
   }
+  put_channels_last(plan.program, machine);
   fuse(plan.program, machine);
   if (!machine.shared_memory) batch_chains(plan.program, plan.recipe.frugal);
   send_early(plan.program);

@@ -31,6 +31,8 @@ struct Rule {
   bool view = false;
   /// Its kernels are as right and as fast on any strides, so operands needn't be brought into their `Type::order`.
   bool any_strides = false;
+  /// Its CPU kernels take images in any order, and are faster with the channels last, which their results then keep.
+  bool channels_last = false;
   /// It may fail on the values it is given, such as an index. Parameters aren't overwritten until it has run.
   bool fallible = false;
   /// A piece must know where in the result it lies, and is told in the argument `window`: the elements in one index

@@ -1,7 +1,5 @@
 #include "runtime/kernel.h"
 
-#include <ATen/ops/empty_strided.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -9,6 +7,7 @@
 #include "rules/table.h"
 #include "runtime/accelerator/lowering.h"
 #include "runtime/boxed.h"
+#include "runtime/cpu_lowering.h"
 #include "runtime/tensors.h"
 
 namespace tutti {
@@ -45,26 +44,6 @@ void scatter(const Node& node, const Frame& frame) {
   window_of(node, result, frame.numbers).copy_(source.is_alias_of(result) ? source.clone() : source);
 }
 
-Kernel fused_kernel(const Fusion& fusion, const Type& type) {
-  return [&fusion, &type, strides = dense_strides(type.shape, type.order)](const Frame& frame) {
-    for (at::Tensor& output : frame.outputs) {
-      if (output.defined() && has_strides(output, strides)) continue;
-      output = at::empty_strided(type.shape, strides, to_aten(type.dtype));
-    }
-    c10::SmallVector<FormulaInput, 32> inputs;
-    for (const Fusion::Source& source : fusion.sources) {
-      if (const auto* operand = std::get_if<Operand>(&source)) {
-        inputs.push_back({.tensor = &frame.inputs[operand->index]});
-      } else if (const auto* slot = std::get_if<Slot>(&source)) {
-        inputs.push_back({.number = to_aten(frame.numbers[slot->index]).toDouble()});
-      } else {
-        inputs.push_back({.number = std::get<double>(source)});
-      }
-    }
-    run_formula(fusion.formula, {inputs.data(), inputs.size()}, frame.outputs);
-  };
-}
-
 /// An op on integers gives the default dtype, which the user may have changed since it was recorded. If so, this
 /// converts the integers, and says that the op must run again.
 bool promote_as_recorded(std::span<at::Tensor> inputs, const at::Tensor& result, DType recorded) {
@@ -74,26 +53,6 @@ bool promote_as_recorded(std::span<at::Tensor> inputs, const at::Tensor& result,
   }
   for (at::Tensor& input : inputs) input = input.to(to_aten(recorded));
   return true;
-}
-
-/// `mm` or `addmm`, by the device's own kernel where it has one.
-Kernel product_kernel(const Graph& program, const Node& node) {
-  const bool biased = node.op == "aten::addmm";
-  std::vector<Slot> scales;
-  for (const Arg& each : node.args) {
-    if (const auto* slot = std::get_if<Slot>(&each.value)) scales.push_back(*slot);
-  }
-  // A rewrite may have given a scale as a constant.
-  if (scales.size() + node.inputs.size() != node.args.size()) return dispatched_kernel(program, node);
-  return [scales, stock = dispatched_kernel(program, node), left = arg<Operand>(node, biased ? "mat1" : "self").index,
-          right = arg<Operand>(node, "mat2").index,
-          bias = biased ? arg<Operand>(node, "self").index : -1](const Frame& frame) {
-    if (std::ranges::all_of(scales, [&](const Slot& slot) { return to_aten(frame.numbers[slot.index]).equal(1); })) {
-      frame.outputs[0] =
-          multiply(frame.inputs[left], frame.inputs[right], bias < 0 ? at::Tensor() : frame.inputs[bias]);
-    }
-    if (!frame.outputs[0].defined()) stock(frame);
-  };
 }
 
 template <typename Function>
@@ -141,7 +100,6 @@ Kernel dispatched_kernel(const Graph& program, const Node& node) {
 Kernel kernel_for(const Graph& program, const Node& node, const Machine& machine) {
   if (node.op == ops::kTransfer || node.op == ops::kRelease) return {};
   // These may return their operand's memory, or write to it, which no op of the dispatcher is allowed to.
-  if (node.op == ops::kFused) return fused_kernel(arg<Fusion>(node, "body"), program.values[node.outputs.front()]);
   if (node.op == ops::kPermute) {
     return unary([&dims = arg<Ints>(node, "dims")](const at::Tensor& self) { return self.permute(dims); });
   }
@@ -167,11 +125,7 @@ Kernel kernel_for(const Graph& program, const Node& node, const Machine& machine
     return [&node](const Frame& frame) { frame.outputs[0] = window_of(node, frame.inputs[0], frame.numbers); };
   }
   if (node.op == ops::kScatter) return [&node](const Frame& frame) { scatter(node, frame); };
-  if (machine.devices[node.device].accelerator) return accelerator_kernel(program, node);
-  if ((node.op == "aten::mm" && node.inputs.size() == 2) || (node.op == "aten::addmm" && node.inputs.size() == 3)) {
-    return product_kernel(program, node);
-  }
-  return dispatched_kernel(program, node);
+  return machine.devices[node.device].accelerator ? accelerator_kernel(program, node) : cpu_kernel(program, node);
 }
 
 }  // namespace tutti

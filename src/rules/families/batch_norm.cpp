@@ -112,9 +112,9 @@ void rewrite_backward(Rewriter& r) {
 }  // namespace
 
 void add_batch_norm_rules(RuleTable& table) {
-  table.add("native_batch_norm _native_batch_norm_legit_no_training", {.sketch = evaluate});
-  table.add("tutti::batch_norm", {.sketch = train, .rewrite = rewrite_train});
-  table.add("native_batch_norm_backward", {.sketch = backward, .rewrite = rewrite_backward});
+  table.add("native_batch_norm _native_batch_norm_legit_no_training", {.sketch = evaluate, .channels_last = true});
+  table.add("tutti::batch_norm", {.sketch = train, .rewrite = rewrite_train, .channels_last = true});
+  table.add("native_batch_norm_backward", {.sketch = backward, .rewrite = rewrite_backward, .channels_last = true});
 }
 
 }  // namespace tutti

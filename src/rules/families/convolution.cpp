@@ -74,8 +74,8 @@ void convolution_backward(Sketch& s) {
 }  // namespace
 
 void add_convolution_rules(RuleTable& table) {
-  table.add("convolution", {.sketch = convolution});
-  table.add("convolution_backward", {.sketch = convolution_backward, .separable = true});
+  table.add("convolution", {.sketch = convolution, .channels_last = true});
+  table.add("convolution_backward", {.sketch = convolution_backward, .channels_last = true, .separable = true});
 }
 
 }  // namespace tutti

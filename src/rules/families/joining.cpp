@@ -34,7 +34,7 @@ void stack(Sketch& s) {
 }  // namespace
 
 void add_joining_rules(RuleTable& table) {
-  table.add("cat", {.sketch = cat});
+  table.add("cat", {.sketch = cat, .channels_last = true});
   table.add("stack", {.sketch = stack});
 }
 

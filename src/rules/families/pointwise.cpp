@@ -1,4 +1,6 @@
 // Ops that compute each element of their result from the same element of their broadcast operands.
+#include <numbers>
+
 #include "rules/families.h"
 
 namespace tutti {
@@ -46,6 +48,32 @@ Expr clamp(Terms& t) {
   return value;
 }
 
+/// GELU's tanh form is `x * (1 + tanh(x * (kLinear + kCubic * x^2))) / 2`. ATen's erf form is fast as it is.
+constexpr double kLinear = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kCubic = 0.044715 * kLinear;
+
+Expr gelu_tangent(Terms& t, Expr x, Expr square) {
+  require(t.has("approximate") && t.text("approximate") == "tanh");
+  return t.apply(Opcode::kTanh, x * t.apply(Opcode::kMulAdd, square, t.number(kCubic), t.number(kLinear)));
+}
+
+Expr gelu(Terms& t) {
+  const Expr x = t["self"];
+  const Expr half = t.number(0.5);
+  return x * t.apply(Opcode::kMulAdd, gelu_tangent(t, x, x * x), half, half);
+}
+
+Expr gelu_backward(Terms& t) {
+  const Expr x = t["self"];
+  const Expr half = t.number(0.5);
+  const Expr square = x * x;
+  const Expr tangent = gelu_tangent(t, x, square);
+  const Expr slope = t.apply(Opcode::kMulAdd, square, t.number(1.5 * kCubic), t.number(0.5 * kLinear));
+  const Expr flatness = t.apply(Opcode::kMulAdd, -tangent, tangent, t.number(1));
+  return t["grad_output"] *
+         t.apply(Opcode::kMulAdd, slope, x * flatness, t.apply(Opcode::kMulAdd, tangent, half, half));
+}
+
 void add_formulas(RuleTable& table) {
   const auto add = [&](std::string_view names, Expr (*formula)(Terms&), void (*sketch)(Sketch&) = pointwise) {
     table.add(names, {.sketch = sketch, .formula = formula, .any_strides = true, .batchable = true, .in_place = true});
@@ -83,6 +111,8 @@ void add_formulas(RuleTable& table) {
   add("addcdiv", [](Terms& t) { return t["self"] + t["value"] * t["tensor1"] / t["tensor2"]; });
   add_functional("threshold_backward",
                  [](Terms& t) { return t.apply(Opcode::kKeepAbove, t["self"], t["threshold"], t["grad_output"]); });
+  add_functional("gelu", gelu);
+  add_functional("gelu_backward", gelu_backward);
   add_functional("sigmoid_backward",
                  [](Terms& t) { return t["grad_output"] * (t.number(1) - t["output"]) * t["output"]; });
   add_functional("tanh_backward", [](Terms& t) {
@@ -110,7 +140,7 @@ void add_pointwise_rules(RuleTable& table) {
       "bitwise_right_shift.Tensor __lshift__.Scalar __lshift__.Tensor __rshift__.Scalar __rshift__.Tensor",
       plain);
   table.add(
-      "elu elu_backward gelu gelu_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish "
+      "elu elu_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish "
       "hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_backward mish silu "
       "silu_backward softplus softplus_backward softshrink softshrink_backward threshold _prelu_kernel",
       plain);

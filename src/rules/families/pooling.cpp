@@ -43,22 +43,23 @@ void unpool(Sketch& s) {
 
 void add_pooling_rules(RuleTable& table) {
   using enum Gives;
-  table.add("avg_pool2d", {.sketch = pool<2, kValues>});
+  table.add("avg_pool2d", {.sketch = pool<2, kValues>, .channels_last = true});
   table.add("avg_pool3d", {.sketch = pool<3, kValues>});
-  table.add("max_pool2d_with_indices", {.sketch = pool<2, kValuesAndIndices>});
+  table.add("max_pool2d_with_indices", {.sketch = pool<2, kValuesAndIndices>, .channels_last = true});
   table.add("max_pool3d_with_indices", {.sketch = pool<3, kValuesAndIndices>});
-  table.add("_adaptive_avg_pool2d", {.sketch = adaptive_pool<2, kValues>});
+  table.add("_adaptive_avg_pool2d", {.sketch = adaptive_pool<2, kValues>, .channels_last = true});
   table.add("_adaptive_avg_pool3d", {.sketch = adaptive_pool<3, kValues>});
-  table.add("adaptive_max_pool2d", {.sketch = adaptive_pool<2, kValuesAndIndices>});
+  table.add("adaptive_max_pool2d", {.sketch = adaptive_pool<2, kValuesAndIndices>, .channels_last = true});
   table.add("adaptive_max_pool3d", {.sketch = adaptive_pool<3, kValuesAndIndices>});
   table.add("fractional_max_pool2d", {.sketch = fractional_pool<2>});
   table.add("fractional_max_pool3d", {.sketch = fractional_pool<3>});
   table.add("max_unpool2d", {.sketch = unpool<2>, .fallible = true});
   table.add("max_unpool3d", {.sketch = unpool<3>, .fallible = true});
+  const auto backward = [](Sketch& s) { planes_backward(s, 2); };
   table.add(
-      "avg_pool2d_backward max_pool2d_with_indices_backward _adaptive_avg_pool2d_backward "
-      "adaptive_max_pool2d_backward fractional_max_pool2d_backward",
-      {.sketch = [](Sketch& s) { planes_backward(s, 2); }});
+      "avg_pool2d_backward max_pool2d_with_indices_backward _adaptive_avg_pool2d_backward adaptive_max_pool2d_backward",
+      {.sketch = backward, .channels_last = true});
+  table.add("fractional_max_pool2d_backward", {.sketch = backward});
   table.add(
       "avg_pool3d_backward max_pool3d_with_indices_backward _adaptive_avg_pool3d_backward "
       "adaptive_max_pool3d_backward fractional_max_pool3d_backward",

@@ -1,0 +1,168 @@
+#include "devices/cpu_kernels.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "kernels/attention.h"
+#include "kernels/elementwise.h"
+#include "kernels/winograd.h"
+
+namespace tutti {
+namespace {
+
+using at::Tensor;
+
+float* floats_of(const Tensor& tensor) { return tensor.defined() ? static_cast<float*>(tensor.data_ptr()) : nullptr; }
+
+Tensor channels_last(const Tensor& images) {
+  return images.stride(1) == 1 ? images : images.contiguous(at::MemoryFormat::ChannelsLast);
+}
+
+kernels::Images images_of(const Tensor& tensor) {
+  return {floats_of(tensor), tensor.size(0),   tensor.size(2),   tensor.size(3),
+          tensor.size(1),    tensor.stride(0), tensor.stride(2), tensor.stride(3)};
+}
+
+bool suits_winograd(const Tensor& images, at::IntArrayRef weight, const ConvolutionGeometry& geometry) {
+  constexpr std::array<int64_t, 2> kOnes{1, 1};
+  return images.scalar_type() == at::kFloat && weight[2] == 3 && weight[3] == 3 && geometry.stride == kOnes &&
+         geometry.dilation == kOnes && geometry.groups == 1 &&
+         kernels::worth_transforming(weight[0], weight[1], images.numel() / images.size(1));
+}
+
+}  // namespace
+
+void run_formula(const Formula& formula, std::span<const FormulaInput> inputs, std::span<const at::Tensor> outputs) {
+  const at::IntArrayRef shape = outputs.front().sizes();
+  const bool is_double = outputs.front().scalar_type() == at::kDouble;
+  c10::SmallVector<int64_t, 128> strides(inputs.size() * shape.size(), 0);
+  c10::SmallVector<double, 32> doubles(inputs.size());
+  c10::SmallVector<float, 32> floats(inputs.size());
+  c10::SmallVector<kernels::Array, 32> arrays;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    int64_t* own = strides.data() + i * shape.size();
+    if (const at::Tensor* tensor = inputs[i].tensor) {
+      for (int64_t dim = 0; dim < tensor->dim(); ++dim) {
+        if (tensor->size(dim) != 1) own[shape.size() - tensor->dim() + dim] = tensor->stride(dim);
+      }
+      arrays.push_back({tensor->data_ptr(), own});
+    } else {
+      doubles[i] = inputs[i].number;
+      floats[i] = static_cast<float>(inputs[i].number);
+      arrays.push_back({is_double ? static_cast<void*>(&doubles[i]) : &floats[i], own});
+    }
+  }
+  for (const at::Tensor& output : outputs) arrays.push_back({output.data_ptr(), output.strides().data()});
+  const std::span<const kernels::Array> all(arrays.data(), arrays.size());
+  kernels::run_elementwise(
+      formula, {is_double, {shape.data(), shape.size()}, all.first(inputs.size()), all.subspan(inputs.size())});
+}
+
+Tensor multiply(const Tensor& a, const Tensor& b, const Tensor& bias) {
+  const auto view_of = [](const Tensor& matrix) {
+    return kernels::Matrix{floats_of(matrix), matrix.stride(-2), matrix.stride(-1)};
+  };
+  kernels::Product product{a.size(-2), b.size(-1), a.size(-1), view_of(a), view_of(b), floats_of(bias)};
+  const int64_t batch = a.dim() == 3 ? a.size(0) : 1;
+  // A batch's products are not shared among threads as such.
+  if (a.scalar_type() != at::kFloat || !kernels::worth_multiplying(product) ||
+      (batch > 1 && at::get_num_threads() > 1) ||
+      (bias.defined() && (bias.sizes() != b.sizes().slice(1) || !bias.is_contiguous()))) {
+    return {};
+  }
+  const std::array sizes{batch, product.rows, product.columns};
+  Tensor out = at::detail::empty_cpu(at::IntArrayRef(sizes).slice(3 - a.dim()), at::kFloat);
+  product.out = floats_of(out);
+  product.out_row_stride = product.columns;
+  for (int64_t i = 0; i < batch; ++i) {
+    kernels::multiply(product);
+    product.a.data += a.stride(0);
+    product.b.data += b.stride(0);
+    product.out += out.stride(0);
+  }
+  return out;
+}
+
+Tensor convolve(const Tensor& input, const Tensor& weight, const Tensor& bias, at::IntArrayRef sizes,
+                const ConvolutionGeometry& geometry) {
+  if (!suits_winograd(input, weight.sizes(), geometry)) return {};
+  const Tensor source = channels_last(input);
+  const Tensor taps = weight.stride(2) == 3 && weight.stride(3) == 1 ? weight : weight.contiguous();
+  const Tensor offsets = bias.defined() ? bias.contiguous() : bias;
+  Tensor result = at::detail::empty_cpu(sizes, at::kFloat, false, at::MemoryFormat::ChannelsLast);
+  const bool flips = geometry.transposed;
+  kernels::convolve({.input = images_of(source),
+                     .output = images_of(result),
+                     .filters = {floats_of(taps), taps.stride(flips ? 1 : 0), taps.stride(flips ? 0 : 1), flips},
+                     .top = flips ? 2 - geometry.padding[0] : geometry.padding[0],
+                     .left = flips ? 2 - geometry.padding[1] : geometry.padding[1],
+                     .bias = floats_of(offsets)});
+  return result;
+}
+
+Tensor correlate(const Tensor& input, const Tensor& grad, at::IntArrayRef sizes, const ConvolutionGeometry& geometry) {
+  if (!suits_winograd(grad, sizes, geometry)) return {};
+  // A transposed convolution is a plain one from its output to its input.
+  const Tensor from = channels_last(geometry.transposed ? grad : input);
+  const Tensor to = channels_last(geometry.transposed ? input : grad);
+  Tensor result = at::detail::empty_cpu(sizes, at::kFloat);
+  kernels::correlate({.input = images_of(from),
+                      .output = images_of(to),
+                      .filters = {floats_of(result), result.stride(0), result.stride(1)},
+                      .top = geometry.padding[0],
+                      .left = geometry.padding[1]});
+  return result;
+}
+
+std::array<Tensor, 3> attend(const AttentionArguments& arguments) {
+  const auto& [query, key, value, mask, is_causal, scale, grad, out, logsumexp] = arguments;
+  const Tensor bias = mask.defined() ? mask.expand({query.size(0), query.size(1), query.size(2), key.size(2)}) : mask;
+  const auto has_rows = [](const Tensor* tensor) {
+    return !tensor->defined() || (tensor->scalar_type() == at::kFloat && tensor->stride(3) == 1 && tensor->numel() > 0);
+  };
+  if (!kernels::outruns_blas() || query.size(1) != key.size(1) || query.size(2) < 8 || query.size(3) < 8 ||
+      !std::ranges::all_of(std::array{&query, &key, &value, &bias, &grad, &out}, has_rows)) {
+    return {};
+  }
+  // Positions before heads, as in ATen's kernel, so that joining the heads needs no copy.
+  const auto like = [](const Tensor& tensor) {
+    return Tensor(at::detail::empty_cpu({tensor.size(0), tensor.size(2), tensor.size(1), tensor.size(3)}, at::kFloat))
+        .transpose(1, 2);
+  };
+  const bool is_backward = grad.defined();
+  const std::array<Tensor, 3> results{
+      like(query), is_backward ? like(key) : Tensor(at::detail::empty_cpu(query.sizes().slice(0, 3), at::kFloat)),
+      is_backward ? like(value) : Tensor()};
+  std::vector<kernels::Attention> heads(query.size(0) * query.size(1));
+  for (int64_t i = 0; i < std::ssize(heads); ++i) {
+    const auto rows = [&](const Tensor& tensor) -> kernels::Rows {
+      if (!tensor.defined()) return {};
+      const int64_t offset = i / query.size(1) * tensor.stride(0) + i % query.size(1) * tensor.stride(1);
+      return {floats_of(tensor) + offset, tensor.stride(2)};
+    };
+    heads[i] = {.queries = query.size(2),
+                .keys = key.size(2),
+                .features = query.size(3),
+                .scale = static_cast<float>(scale.value_or(1 / std::sqrt(query.size(3)))),
+                .is_causal = is_causal,
+                .query = rows(query),
+                .key = rows(key),
+                .value = rows(value),
+                .bias = rows(bias),
+                .out = rows(is_backward ? out : results[0]),
+                .logsumexp = rows(is_backward ? logsumexp : results[1]),
+                .grad = rows(grad),
+                .grad_query = rows(results[0]),
+                .grad_key = rows(results[1]),
+                .grad_value = rows(results[2])};
+  }
+  kernels::attend(heads);
+  return results;
+}
+
+}  // namespace tutti

@@ -1,0 +1,61 @@
+// tutti's own CPU kernels, on tensors. Those that return a tensor give an undefined one where ATen's is the better
+// choice.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+#include <span>
+
+#include "graph/formula.h"
+
+namespace tutti {
+
+/// An input of a formula: a tensor that broadcasts to the outputs, or a number if that is null.
+struct FormulaInput {
+  const at::Tensor* tensor = nullptr;
+  double number = 0;
+};
+
+/// The outputs are dense, with one shape and the same strides. Each may be the very same tensor as an
+/// input.
+void run_formula(const Formula& formula, std::span<const FormulaInput> inputs, std::span<const at::Tensor> outputs);
+
+/// `a b + bias`, for matrices or batches of them. `bias` may be undefined.
+at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias);
+
+/// The arguments of `aten::convolution` that are not tensors. Each list has an entry for each axis.
+struct ConvolutionGeometry {
+  std::array<int64_t, 2> stride;
+  std::array<int64_t, 2> padding;
+  std::array<int64_t, 2> dilation;
+  bool transposed = false;
+  int64_t groups = 1;
+};
+
+/// The result has the shape `sizes` and its channels last. `bias` may be undefined.
+at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, at::IntArrayRef sizes,
+                    const ConvolutionGeometry& geometry);
+
+/// The gradient of a weight of the shape `sizes`.
+at::Tensor correlate(const at::Tensor& input, const at::Tensor& grad, at::IntArrayRef sizes,
+                     const ConvolutionGeometry& geometry);
+
+/// The arguments of `tutti::attention`, and those that its backward pass adds.
+struct AttentionArguments {
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+  at::Tensor bias;
+  bool is_causal = false;
+  std::optional<double> scale;
+  at::Tensor grad{};
+  at::Tensor out{};
+  at::Tensor logsumexp{};
+};
+
+/// The result and its logsumexp, or with a `grad` the gradients of the query, the key and the value.
+std::array<at::Tensor, 3> attend(const AttentionArguments& arguments);
+
+}  // namespace tutti

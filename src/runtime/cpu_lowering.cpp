@@ -1,0 +1,138 @@
+#include "runtime/cpu_lowering.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "devices/cpu_kernels.h"
+#include "rules/call_view.h"
+#include "runtime/tensors.h"
+
+namespace tutti {
+namespace {
+
+using at::Tensor;
+
+/// A node's arguments while it runs.
+class Call : public CallView {
+ public:
+  Call(const Graph& program, const Node& node, const Frame& frame)
+      : CallView(node, {}), program_(program), frame_(frame) {}
+
+  /// Undefined if it is `None`.
+  at::Tensor tensor(const char* name) const { return has(name) ? frame_.inputs[index_of(name)] : at::Tensor(); }
+
+  std::optional<at::Scalar> scalar(const char* name) const {
+    if (const auto* slot = std::get_if<Slot>(node().find(name))) return to_aten(frame_.numbers[slot->index]);
+    return has(name) ? std::optional<at::Scalar>(constant(name, 0)) : std::nullopt;
+  }
+
+  bool wants(int result) const { return node().outputs[result] != kNoValue; }
+  const Type& result_type(int result) const { return program_.values[node().outputs[result]]; }
+
+  /// Says whether the result is defined.
+  bool give(int result, at::Tensor value) const { return (frame_.outputs[result] = std::move(value)).defined(); }
+
+ private:
+  const Graph& program_;
+  const Frame& frame_;
+};
+
+/// Gives all of a node's results, or says that it leaves them to ATen.
+using Shortcut = bool (*)(const Call&);
+
+Kernel fused_kernel(const Fusion& fusion, const Type& type) {
+  return [&fusion, &type, strides = dense_strides(type.shape, type.order)](const Frame& frame) {
+    for (at::Tensor& output : frame.outputs) {
+      if (output.defined() && has_strides(output, strides)) continue;
+      output = at::detail::empty_strided_cpu(type.shape, strides, to_aten(type.dtype));
+    }
+    c10::SmallVector<FormulaInput, 32> inputs;
+    for (const Fusion::Source& source : fusion.sources) {
+      if (const auto* operand = std::get_if<Operand>(&source)) {
+        inputs.push_back({.tensor = &frame.inputs[operand->index]});
+      } else if (const auto* slot = std::get_if<Slot>(&source)) {
+        inputs.push_back({.number = to_aten(frame.numbers[slot->index]).toDouble()});
+      } else {
+        inputs.push_back({.number = std::get<double>(source)});
+      }
+    }
+    run_formula(fusion.formula, {inputs.data(), inputs.size()}, frame.outputs);
+  };
+}
+
+bool product(const Call& call) {
+  const bool is_biased = call.has("mat1");
+  const auto is_one = [&](const char* name) { return call.scalar(name).value_or(1).equal(1); };
+  return is_one("alpha") && is_one("beta") &&
+         call.give(0, multiply(call.tensor(is_biased ? "mat1" : "self"), call.tensor("mat2"),
+                               is_biased ? call.tensor("self") : Tensor()));
+}
+
+ConvolutionGeometry geometry_of(const Call& call) {
+  const auto pair = [&](const char* name) {
+    const Ints both = call.integers(name, 2);
+    return std::array{both[0], both[1]};
+  };
+  return {pair("stride"), pair("padding"), pair("dilation"), call.flag("transposed"), call.integer("groups")};
+}
+
+bool convolution(const Call& call) {
+  const Tensor input = call.tensor("input");
+  return input.dim() == 4 && call.give(0, convolve(input, call.tensor("weight"), call.tensor("bias"),
+                                                   call.result_type(0).shape, geometry_of(call)));
+}
+
+bool convolution_backward(const Call& call) {
+  const Tensor grad = call.tensor("grad_output");
+  if (grad.dim() != 4 || !(call.wants(0) || call.wants(1))) return false;
+  const ConvolutionGeometry forward = geometry_of(call);
+  ConvolutionGeometry backward = forward;
+  backward.transposed = !forward.transposed;
+  return (!call.wants(0) ||
+          call.give(0, convolve(grad, call.tensor("weight"), {}, call.result_type(0).shape, backward))) &&
+         (!call.wants(1) || call.give(1, correlate(call.tensor("input"), grad, call.result_type(1).shape, forward))) &&
+         (!call.wants(2) || call.give(2, grad.sum({0, 2, 3})));
+}
+
+bool attention(const Call& call) {
+  const std::optional<at::Scalar> scale = call.scalar("scale");
+  std::array results = attend({call.tensor("query"), call.tensor("key"), call.tensor("value"), call.tensor("bias"),
+                               call.flag("is_causal"), scale ? std::optional(scale->toDouble()) : std::nullopt,
+                               call.tensor("grad"), call.tensor("out"), call.tensor("logsumexp")});
+  for (int i = 0; i < std::ssize(call.node().outputs); ++i) {
+    if (!call.give(i, std::move(results[i]))) return false;
+  }
+  return true;
+}
+
+Shortcut shortcut_for(const Node& node) {
+  static constexpr auto kShortcuts = std::to_array<std::pair<std::string_view, Shortcut>>({
+      {"aten::mm", product},
+      {"aten::addmm", product},
+      {"aten::bmm", product},
+      {"aten::convolution", convolution},
+      {"aten::convolution_backward", convolution_backward},
+      {"tutti::attention", attention},
+      {"tutti::attention_backward", attention},
+  });
+  const auto* found = std::ranges::find(kShortcuts, node.op, &std::pair<std::string_view, Shortcut>::first);
+  // A shortcut relies on what the op's rule has checked.
+  return found == kShortcuts.end() || node.work == Work::kUnruled ? nullptr : found->second;
+}
+
+}  // namespace
+
+Kernel cpu_kernel(const Graph& program, const Node& node) {
+  if (node.op == ops::kFused)
+    return fused_kernel(std::get<Fusion>(*node.find("body")), program.values[node.outputs.front()]);
+  Kernel stock = dispatched_kernel(program, node);
+  const Shortcut shortcut = shortcut_for(node);
+  if (shortcut == nullptr) return stock;
+  return [&program, &node, shortcut, stock = std::move(stock)](const Frame& frame) {
+    if (!shortcut(Call(program, node, frame))) stock(frame);
+  };
+}
+
+}  // namespace tutti
