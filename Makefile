@@ -3,6 +3,8 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc 2>/dev/null || echo 2)
 TARGETS ?= all
+CLANG ?= clang++
+SECONDS_TO_FUZZ ?= 600
 
 BIN := .venv/bin
 ENVIRONMENT := .venv/.installed
@@ -15,6 +17,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/n
 OPTIONS_build := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_EXAMPLES=ON
 OPTIONS_build/tsan := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_RACES=ON -DCMAKE_BUILD_TYPE=None
 OPTIONS_build/sanitize := -DTUTTI_ENGINE=OFF -DTUTTI_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
+OPTIONS_build/fuzz := $(OPTIONS_build/sanitize) -DTUTTI_FUZZ=ON -DCMAKE_CXX_COMPILER=$(CLANG)
 
 # $(call compile,FOLDER,TARGETS). WERROR=ON or OFF is remembered by the folder, because a change rebuilds everything.
 define compile
@@ -24,6 +27,7 @@ endef
 
 .PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models
 .PHONY: test-races test-faults test-pools test-packaging test-gpu lint format demo bench bench-planner clean help
+.PHONY: test-nodes fuzz
 .NOTPARALLEL:
 
 setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
@@ -50,6 +54,14 @@ test-races: build/tsan/build.ninja ## run the executor under ThreadSanitizer
 
 test-faults: setup ## train with 1,000 random faults
 	$(BIN)/python -m pytest tests/python/test_faults.py -s --faults 1000 $(ARGS)
+
+test-nodes: build ## run the long tests of several machines: every pool, full sizes, many random failures, restarts
+	$(BIN)/python -m pytest tests/python/test_machines.py tests/python/test_machine_failures.py --all-machines $(ARGS)
+
+fuzz: build/fuzz/build.ninja ## run libFuzzer on the decoder of plans, under ASan and UBSan; needs Clang 16 or later
+	$(call compile,build/fuzz,plan_fuzzer)
+	@mkdir -p build/fuzz/corpus
+	cd build/fuzz && ./plan_fuzzer -max_total_time=$(SECONDS_TO_FUZZ) -timeout=10 -print_final_stats=1 $(ARGS) corpus
 
 test-ops: setup ## compare every sample of PyTorch's OpInfo database with the CPU
 	$(BIN)/python -m pytest tests/python/test_opinfo.py --all-samples $(ARGS)
@@ -118,6 +130,6 @@ $(LINKED): tools/link_checkout.py $(ENVIRONMENT)
 	@touch $@
 
 # After this, Ninja runs CMake again by itself whenever that is needed.
-build/build.ninja build/sanitize/build.ninja build/tsan/build.ninja: | $(ENVIRONMENT)
+build/build.ninja build/sanitize/build.ninja build/tsan/build.ninja build/fuzz/build.ninja: | $(ENVIRONMENT)
 	@mkdir -p $(@D)
 	$(call LOCK,$(@D)) $(CONFIGURE) -B $(@D) $(OPTIONS_$(@D))

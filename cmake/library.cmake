@@ -20,6 +20,8 @@ list(FILTER engine_sources EXCLUDE REGEX "\\.isa\\.cpp$")
 tutti_add_objects(tutti_engine ${engine_sources})
 target_link_libraries(tutti_engine PRIVATE tutti_internals)
 
+set_source_files_properties(src/devices/remote/mesh_beats.cpp PROPERTIES COMPILE_DEFINITIONS TUTTI_VERSION="${version}")
+
 # A *.isa.cpp file is compiled once for each instruction set, as ATen's kernels are.
 set(instruction_sets DEFAULT)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

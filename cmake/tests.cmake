@@ -47,3 +47,13 @@ elseif(TUTTI_ENGINE)
   target_include_directories(race_tests_to_lint PRIVATE tests/cpp)
   target_link_libraries(race_tests_to_lint PRIVATE tutti_internals GTest::gmock_main)
 endif()
+
+# libFuzzer comes with Clang. In any other folder this is never built, and gives clang-tidy its command.
+option(TUTTI_FUZZ "Link plan_fuzzer with libFuzzer" OFF)
+add_executable(plan_fuzzer EXCLUDE_FROM_ALL tests/cpp/fuzz/plan_fuzzer.cpp)
+target_include_directories(plan_fuzzer PRIVATE tests/cpp benchmarks)
+target_link_libraries(plan_fuzzer PRIVATE tutti_plain)
+if(TUTTI_FUZZ)
+  target_compile_options(tutti_plain PUBLIC -fsanitize=fuzzer-no-link)
+  target_link_options(plan_fuzzer PRIVATE -fsanitize=fuzzer)
+endif()

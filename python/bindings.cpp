@@ -6,6 +6,7 @@
 #include <torch/csrc/utils/pybind.h>
 #include "backend/generator.h"
 #include "backend/hooks.h"
+#include "machine_bindings.h"
 #include "python_host.h"
 #include "tutti/tutti.h"
 #include "watch_bindings.h"
@@ -78,6 +79,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("default_generator",
         [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(tutti::default_generator())); });
   tutti::bind_watch(m);
+  tutti::bind_machines(m);
   m.def("shut_down", [] {
     tutti::shut_down();
     // From here on the interpreter may be gone.

@@ -17,7 +17,7 @@ from torch import nn
 
 import tutti
 
-from . import _C
+from . import _C, _machines
 
 _TOLERANCE = 1e-3
 """Of a tensor's largest element. float32's rounding comes to about 3e-5."""
@@ -59,6 +59,8 @@ def check_training(strategy: str, tell: Callable[..., None]) -> None:
 
 
 def _check_all(seconds: float, tell: Callable[..., None]) -> None:
+    tell(doing="waiting for the other machines")
+    _machines.join()
     tell(doing="opening the devices, and checking and measuring their links")
     with contextlib.suppress(OSError):
         if version := re.search(r"\d+\.\d+[.\d]*", Path("/proc/driver/nvidia/version").read_text()):
@@ -90,6 +92,7 @@ def main() -> None:
         except tutti.Error as error:
             tell(problems=[_plain(error)])
         tell(doing=None)
+    _C.dismiss_machines(0)
     # An orderly exit would wait for a device that is stuck.
     os._exit(0)
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from . import _doctor
+from . import _doctor, _machines
 from ._redirect import redirect_cuda
 from ._reporting import reporting
 from ._script import run_as_main
@@ -35,7 +35,8 @@ def _add_run(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
         help="run a script that was written for CUDA on the pool",
-        description="Run a Python script with cuda, cuda:N and .cuda() meaning tutti.",
+        description="Run a Python script with cuda, cuda:N and .cuda() meaning tutti. Under torchrun, it runs once, on "
+        "the devices of all the machines.",
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
@@ -49,16 +50,17 @@ def _run(options: argparse.Namespace) -> int:
     argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
     if not argv:
         options.parser.error("name a script, or a module after -m")
-    redirect_cuda()
-    with reporting(options.report) if options.report else contextlib.nullcontext():
-        run_as_main(argv, is_module=options.is_module)
+    with _machines.joined():
+        redirect_cuda()
+        with reporting(options.report) if options.report else contextlib.nullcontext():
+            run_as_main(argv, is_module=options.is_module)
     return 0
 
 
 def _add_doctor(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
-        help="check this machine's devices and links",
+        help="check the pool's devices and links",
         description="List the pool's devices and links, and check a short training run against the CPU. "
         "The exit status is 1 if something is wrong.",
         allow_abbrev=False,
@@ -82,6 +84,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for add in (_add_run, _add_doctor):
         add(commands)
+    # The arguments are for rank 0, and may name files that only its machine has.
+    if _machines.is_worker():
+        _machines.serve()
     options = parser.parse_args(argv)
     status: int = options.handler(options)
     return status

@@ -11,6 +11,7 @@
 #include "backend/autograd_state.h"
 #include "backend/launch.h"
 #include "backend/note_launch.h"
+#include "devices/remote/workers.h"
 #include "runtime/host.h"
 
 namespace tutti {
@@ -121,7 +122,7 @@ std::unique_lock<std::mutex> Recorder::started() {
     if (pool_) break;
     const Config wanted = config();
     lock.unlock();
-    const auto pool = std::make_shared<Pool>(wanted);
+    const auto pool = std::make_shared<Pool>(wanted, workers_);
     lock.lock();
     pool_ = pool;
     watch_for_forks();
@@ -307,16 +308,29 @@ void Recorder::configure(const Settings& changes) {
     const Waiter old = unlock(lock);
     // The old devices may be the new ones, with less room.
     old.pool->evacuate(old.timeout, stuck);
-    next = std::make_shared<Pool>(wanted);
+    next = std::make_shared<Pool>(wanted, workers_);
     lock.lock();
     if (!stuck && !pool_->executor().idle()) settle();
     pool_ = next;
   }
   settings_ = merged(settings_, changes);
   config_ = wanted;
+  if (workers_) workers_->mesh().set_timeout(wanted.timeout_seconds);
   lock.unlock();
   starting.unlock();
   for (size_t i = 0; next && i < next->hardware().warnings().size(); ++i) host().warn(next->hardware().warnings()[i]);
+}
+
+Config Recorder::settings_before_start() {
+  const std::scoped_lock lock(mutex_);
+  if (pool_) throw Error("machines must be joined before the first tensor goes to tutti.");
+  return config();
+}
+
+void Recorder::adopt(std::shared_ptr<Workers> workers) {
+  const std::unique_lock starting = lock_out_other_starts();
+  const std::scoped_lock lock(mutex_);
+  workers_ = std::move(workers);
 }
 
 void Recorder::shut_down() noexcept {

@@ -61,6 +61,12 @@ class Recorder {
   void synchronize();
   void configure(const Settings& changes);
 
+  /// Throws if a pool has started.
+  Config settings_before_start();
+
+  /// From now on pools have the devices of these machines too.
+  void adopt(std::shared_ptr<Workers> workers);
+
   /// What a thread needs in order to wait without the lock.
   struct Waiter {
     std::shared_ptr<Pool> pool;
@@ -107,6 +113,7 @@ class Recorder {
   std::mutex mutex_;
   Settings settings_;
   std::optional<Config> config_;
+  std::shared_ptr<Workers> workers_;
   std::shared_ptr<Pool> pool_;
   Tape tape_;
   /// Since the tape was last empty or cut at a boundary.

@@ -7,6 +7,7 @@
 #include "backend/hooks.h"
 #include "backend/recorder.h"
 #include "devices/platform.h"
+#include "devices/remote/mesh.h"
 #include "observe/report/markup.h"
 #include "observe/report/report.h"
 #include "tutti/tutti.h"
@@ -59,8 +60,10 @@ MachineFacts machine_facts() {
   std::vector<int> gpus;
   for (const Machine::Device& device : machine.devices) {
     std::string model;
-    if (constexpr std::string_view kCuda = "cuda:"; device.name.starts_with(kCuda))
-      model = cuda_platform().identity(gpus.emplace_back(std::stoi(device.name.substr(kCuda.size()))));
+    constexpr std::string_view kCuda = "cuda:";
+    if (const size_t at = device.name.find(kCuda); at != std::string::npos && device.rank == 0)
+      model = cuda_platform().identity(gpus.emplace_back(std::stoi(device.name.substr(at + kCuda.size()))));
+    if (hardware.mesh() != nullptr) model += (model.empty() ? "in " : ", in ") + hardware.mesh()->name(device.rank);
     facts.devices.push_back({device.name, model, device.memory, device.speeds.product});
   }
   for (int from = kHost; from < machine.size() && !machine.shared_memory; ++from) {
@@ -70,8 +73,9 @@ MachineFacts machine_facts() {
       for (const LinkReport& link : hardware.reports()) {
         if (link.from == from && link.to == to) verdict = describe(link.verdict);
       }
+      const bool is_direct = hardware.is_local(from) && hardware.is_local(to) && hardware.link(from, to).is_direct();
       facts.links.push_back({from == kHost ? "host" : machine.devices[from].name, machine.devices[to].name, verdict,
-                             hardware.link(from, to).is_direct(), machine.link(from, to).bytes_per_second});
+                             is_direct, machine.link(from, to).bytes_per_second});
     }
   }
   facts.iommu = name_of((gpus.empty() ? read_topology("/", {}) : cuda_platform().topology(gpus)).iommu);

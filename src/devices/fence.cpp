@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 namespace tutti {
 
@@ -13,13 +14,20 @@ Fence Fence::after(const c10::Stream& stream) {
   return fence;
 }
 
+Fence Fence::of(std::function<bool(double)> wait) {
+  Fence fence;
+  fence.remote_ = std::make_shared<const std::function<bool(double)>>(std::move(wait));
+  return fence;
+}
+
 void Fence::hold_back(const c10::Stream& stream) const {
-  if (!event_) return;
+  if (!event_) return remote_ ? wait() : void();
   // One platform's stream cannot wait for another's.
   event_->device_type() == stream.device_type() ? event_->block(stream) : wait();
 }
 
 bool Fence::wait(double seconds) const {
+  if (remote_) return (*remote_)(seconds);
   using Seconds = std::chrono::duration<double>;
   constexpr double kSpinSeconds = 1e-3;
   constexpr double kLongestNap = 0.01;

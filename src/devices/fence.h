@@ -4,6 +4,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
+#include <functional>
 #include <memory>
 
 namespace tutti {
@@ -16,9 +17,12 @@ class Fence {
   /// After all that has been queued on the stream so far.
   static Fence after(const c10::Stream& stream);
 
-  explicit operator bool() const { return event_ != nullptr; }
+  /// For work on another machine. `wait` is as the member of that name.
+  static Fence of(std::function<bool(double seconds)> wait);
 
-  bool passed() const { return !event_ || event_->query(); }
+  explicit operator bool() const { return event_ != nullptr || remote_ != nullptr; }
+
+  bool passed() const { return event_ ? event_->query() : !remote_ || (*remote_)(0); }
 
   /// What is queued on the stream from now on waits for it. The caller does not.
   void hold_back(const c10::Stream& stream) const;
@@ -31,6 +35,7 @@ class Fence {
 
  private:
   std::shared_ptr<c10::Event> event_;
+  std::shared_ptr<const std::function<bool(double)>> remote_;
 };
 
 }  // namespace tutti

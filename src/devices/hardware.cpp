@@ -188,7 +188,7 @@ void Hardware::set_budgets(const std::vector<int64_t>& caps) {
 }
 
 std::string Hardware::name_of_link(int from, int to) const {
-  return (from == kHost ? "the host" : devices_[from]->name()) + " to " + devices_[to]->name();
+  return (from == kHost ? "the host" : name(from)) + " to " + name(to);
 }
 
 void Hardware::graph_finished() const {

@@ -13,6 +13,9 @@
 
 namespace tutti {
 
+class Mesh;
+class Workers;
+
 /// Any thread may use it. It changes no more once it is made, except that a link may stop being direct.
 class Hardware {
  public:
@@ -21,14 +24,29 @@ class Hardware {
   /// missing.
   Hardware(const Config& config, const std::function<void(std::string)>& doing);
 
+  /// One machine's view of a pool of several: its `own` devices in their place in `whole`, and stand-ins for the rest.
+  /// Only rank 0 has `workers`.
+  Hardware(const Hardware& own, Machine whole, std::shared_ptr<Mesh> mesh, std::shared_ptr<Workers> workers);
+
+  /// Null for a pool of one machine.
+  Mesh* mesh() const { return mesh_.get(); }
+  Workers* workers() const { return workers_.get(); }
+
+  int rank() const { return rank_; }
+  /// Whether it is in this machine. `device` may be `kHost`.
+  bool is_local(int device) const { return machine_.rank_of(device) == rank_; }
+  const std::string& name(int device) const { return machine_.devices[device].name; }
+
   int size() const { return static_cast<int>(devices_.size()); }
   Device& device(int index) const { return *devices_[index]; }
 
-  /// `from` may be `kHost`. There are no links if the machine's memory is shared.
-  Link& link(int from, int to) { return links_[(from - kHost) * devices_.size() + to]; }
+  /// `from` may be `kHost`. There are no links if the machine's memory is shared, and none to another machine.
+  Link& link(int from, int to) {
+    return links_[(from == kHost ? 0 : from - first_ + 1) * specs_.size() + to - first_];
+  }
 
   /// The stream for reading an accelerator's finished values, which waits for none of its work.
-  const c10::Stream& reading_stream(int index) const { return *reading_streams_[index]; }
+  const c10::Stream& reading_stream(int index) const { return *reading_streams_[index - first_]; }
 
   const Machine& machine() const { return machine_; }
 
@@ -50,6 +68,11 @@ class Hardware {
   void set_budgets(const std::vector<int64_t>& caps);
   std::vector<int> indices_of(const Platform& platform) const;
 
+  std::shared_ptr<Mesh> mesh_;
+  std::shared_ptr<Workers> workers_;
+  int rank_ = 0;
+  /// The first of this machine's devices. Only `devices_` and `machine_` list the other machines' too.
+  int first_ = 0;
   std::vector<DeviceSpec> specs_;
   /// For each device; null for a CPU.
   std::vector<Platform*> platforms_;

@@ -88,7 +88,9 @@ class Estimator {
       const bool side_by_side = machine_.shared_memory && analysis_.producer[analysis_.base[value]] < 0;
       local = side_by_side ? 0 : speeds.seconds(Work::kPass, 0, 2 * each);
     }
-    const LinkSpeed& link = machine_.link(sources.front().device, targets.back().device);
+    const bool crosses_back = machine_.crosses(sources.back().device, targets.front().device);
+    const LinkSpeed& link = crosses_back ? machine_.link(sources.back().device, targets.front().device)
+                                         : machine_.link(sources.front().device, targets.back().device);
     if (machine_.shared_memory) return local + link.latency;
     const double received = have.is_partial() ? each * from : each;
     const double sent = have.on_host() ? 0 : received * to / from;

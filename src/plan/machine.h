@@ -32,6 +32,9 @@ struct LinkSpeed {
   double bytes_per_second = 1e10;
   /// From the end of one device's op to the start of another's that waits for it.
   double latency = 1e-5;
+  /// Between machines, what a message and each of its bytes take of a core's time, at either end.
+  double core_seconds = 0;
+  double core_seconds_per_byte = 0;
 
   double seconds(double bytes) const { return latency + bytes / bytes_per_second; }
 };
@@ -43,6 +46,8 @@ struct Machine {
     Speeds speeds{};
     /// It runs ATen's kernels only, and no formulas.
     bool accelerator = false;
+    /// The machine that it is in. Ranks start at 0, which has the host, and ascend along the list of devices.
+    int rank = 0;
   };
 
   std::vector<Device> devices;
@@ -56,6 +61,10 @@ struct Machine {
   static Machine of_cpus(int count) { return uniform(count, {.name = "cpu"}, {}); }
 
   int size() const { return static_cast<int>(devices.size()); }
+  int ranks() const { return devices.back().rank + 1; }
+  int rank_of(int device) const { return device == kHost ? 0 : devices[device].rank; }
+  /// Whether the link is one between two machines.
+  bool crosses(int from, int to) const { return rank_of(from) != rank_of(to); }
   LinkSpeed& link(int from, int to) { return links[(from - kHost) * devices.size() + to]; }
   const LinkSpeed& link(int from, int to) const { return links[(from - kHost) * devices.size() + to]; }
 };

@@ -180,6 +180,21 @@ double seconds_of(const Node& node, double bytes, const Graph& program, const Sp
   return links * speeds.seconds(Work::kPass, node.flops / links, node.flops / links * item * passes / links);
 }
 
+/// Unless the plan is frugal, a machine makes room for all that it will receive when the run starts, and may hold all
+/// that it sends until the run ends.
+void add_parcels(const Machine& machine, const Plan& plan, Forecast& forecast) {
+  std::vector<bool> is_input(plan.program.values.size());
+  for (const ValueId input : plan.program.inputs) is_input[input] = true;
+  for (size_t n = 0; n < plan.steps.size(); ++n) {
+    const Node& node = plan.program.nodes[n];
+    const int sender = plan.steps[n].sender;
+    if (node.op != ops::kTransfer || !machine.crosses(sender, node.device)) continue;
+    const int64_t bytes = plan.program.values[node.outputs.front()].bytes();
+    forecast.devices[node.device].peak_bytes += bytes;
+    if (sender != kHost && !is_input[node.inputs.front()]) forecast.devices[sender].peak_bytes += bytes;
+  }
+}
+
 }  // namespace
 
 std::string largest_text(const std::vector<Forecast::Tensor>& tensors) {
@@ -201,19 +216,39 @@ Forecast simulate(const Problem& problem, const Plan& plan) {
   std::vector<double> computing(machine.size());
   std::vector<double> sending(machine.size());
   std::vector<double> receiving(machine.size());
+  // The same for each machine's network, which its devices share.
+  std::vector<double> outgoing(machine.ranks());
+  std::vector<double> incoming(machine.ranks());
+  const bool is_eager = machine.ranks() > 1 && !plan.recipe.frugal;
   for (int n = 0; n < std::ssize(nodes); ++n) {
     const Node& node = nodes[n];
     const Step& step = plan.steps[n];
     const double bytes = memory.visit(n);
     if (node.device == kHost) continue;
     double start = computing[node.device];
-    for (const int other : step.fences) start = std::max(start, finish[other]);
+    double ready = 0;
+    for (const int other : step.fences) {
+      const bool is_held = is_eager && node.op == ops::kRelease && machine.crosses(node.device, nodes[other].device);
+      if (!is_held) ready = std::max(ready, finish[other]);
+    }
+    start = std::max(start, ready);
     for (size_t i = 0; i < step.waits.size() && machine.shared_memory; ++i) {
       const auto [device, count] = step.waits[i];
       start = std::max(start, finish[plan.streams[device][count - 1]] + machine.link(device, node.device).latency);
     }
     const Speeds& speeds = machine.devices[node.device].speeds;
-    if (!machine.shared_memory && node.op == ops::kTransfer) {
+    if (node.op == ops::kTransfer && machine.crosses(step.sender, node.device)) {
+      const LinkSpeed& link = machine.link(step.sender, node.device);
+      const auto size = static_cast<double>(plan.program.values[node.outputs.front()].bytes());
+      double& out = outgoing[machine.rank_of(step.sender)];
+      double& in = incoming[machine.rank_of(node.device)];
+      finish[n] = std::max({is_eager ? ready : start, out, in}) + link.seconds(size);
+      out = in = finish[n] - link.latency;
+      for (const int end : {std::max(step.sender, 0), node.device}) {
+        const double copying = machine.devices[end].accelerator ? 0 : size * link.core_seconds_per_byte;
+        computing[end] += link.core_seconds + copying;
+      }
+    } else if (!machine.shared_memory && node.op == ops::kTransfer) {
       // Only the time on the wire keeps the next copy waiting.
       const LinkSpeed& link = machine.link(step.sender, node.device);
       start = std::max({start, receiving[node.device], step.sender == kHost ? 0 : sending[step.sender]});
@@ -229,6 +264,7 @@ Forecast simulate(const Problem& problem, const Plan& plan) {
     forecast.seconds = std::max(forecast.seconds, finish[n]);
   }
   memory.name_the_largest();
+  if (is_eager) add_parcels(machine, plan, forecast);
   return forecast;
 }
 

@@ -33,6 +33,7 @@ struct Executor::State {
   std::condition_variable run_over;
   std::deque<std::unique_ptr<Run>> queue;
   int64_t runs_over = 0;
+  int workers = 0;
   int workers_done = 0;
   /// The first run's outputs are being made ready, and its failure is not yet known.
   bool finishing = false;
@@ -68,11 +69,16 @@ struct Executor::State {
         seconds = fetched ? kWaitSlice.count() : kDrainSeconds;
       }
       lock.lock();
-      if (++workers_done == hardware->size()) finish(run, lock);
+      if (++workers_done == workers) finish(run, lock);
     }
   }
 
   void finish(Run& run, std::unique_lock<std::mutex>& lock) {
+    if (hardware->mesh() != nullptr) {
+      lock.unlock();
+      run.conclude();
+      lock.lock();
+    }
     finishing = true;
     lock.unlock();
     const FailureRef failed = run.finish();
@@ -107,7 +113,10 @@ struct Executor::State {
 Executor::Executor(std::shared_ptr<Hardware> hardware) : state_(std::make_shared<State>()) {
   state_->hardware = std::move(hardware);
   reset_stats();
+  const std::vector<Machine::Device>& devices = state_->hardware->machine().devices;
+  state_->workers = static_cast<int>(std::ranges::count(devices, state_->hardware->rank(), &Machine::Device::rank));
   for (int index = 0; index < state_->hardware->size(); ++index) {
+    if (!state_->hardware->is_local(index)) continue;
     workers_.emplace_back([state = state_, index] {
       Device& device = state->hardware->device(index);
       c10::setThreadName("tutti " + device.name());
@@ -180,6 +189,13 @@ void Executor::wait_until_at_most(size_t runs, double timeout) const {
 bool Executor::idle() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->queue.empty();
+}
+
+std::pair<int64_t, std::string> Executor::activity() const {
+  constexpr int kRunShift = 32;
+  const std::scoped_lock lock(state_->mutex);
+  const auto [runs, steps] = state_->progress();
+  return {(runs << kRunShift) + steps, state_->queue.empty() ? std::string() : state_->queue.front()->activities()};
 }
 
 bool Executor::is_stuck() const {

@@ -1,11 +1,13 @@
-// A worker for each device, and the queue of runs that they do one after another.
+// A worker for each of this machine's devices, and the queue of runs that they do one after another.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "observe/step_record.h"
@@ -36,6 +38,9 @@ class Executor {
   void wait_until_at_most(size_t runs, double timeout) const;
 
   bool idle() const;
+
+  /// A number that changes whenever a device finishes a step, and what each of this machine's devices is doing.
+  std::pair<int64_t, std::string> activity() const;
 
   /// Whether a wait has timed out, and nothing has happened since.
   bool is_stuck() const;

@@ -6,10 +6,12 @@
 #include <iostream>
 #include <map>
 
+#include "devices/remote/workers.h"
 #include "observe/explain.h"
 #include "observe/journal.h"
 #include "runtime/tensors.h"
 #include "runtime/waiting.h"
+#include "wire/vet.h"
 
 namespace tutti {
 namespace {
@@ -36,20 +38,22 @@ void wait_for_starts() {
 }
 
 /// On a thread of its own, which is left behind if a driver hangs.
-std::shared_ptr<Hardware> open_hardware(const Config& config) {
+std::shared_ptr<Hardware> open_hardware(const Config& config, const std::shared_ptr<Workers>& workers) {
   struct Status {
     std::mutex mutex;
     std::string doing;
     std::atomic<bool> given_up = false;
   };
   const auto status = std::make_shared<Status>();
-  std::packaged_task<std::shared_ptr<Hardware>()> task([config, status] {
+  std::packaged_task<std::shared_ptr<Hardware>()> task([config, workers, status] {
+    const auto note = [&](std::string doing) {
+      if (status->given_up) throw DeviceError("nobody waits for this pool any more.");
+      const std::scoped_lock lock(status->mutex);
+      status->doing = std::move(doing);
+    };
     try {
-      return std::make_shared<Hardware>(config, [&](std::string doing) {
-        if (status->given_up) throw DeviceError("nobody waits for this pool any more.");
-        const std::scoped_lock lock(status->mutex);
-        status->doing = std::move(doing);
-      });
+      const auto own = std::make_shared<Hardware>(config, note);
+      return workers ? workers->open(*own, note) : own;
     } catch (const c10::Error& error) {
       throw DeviceError("the pool could not start: " + message_of(error));
     }
@@ -88,9 +92,9 @@ auto patience_of(double timeout) {
 
 }  // namespace
 
-Pool::Pool(const Config& config)
+Pool::Pool(const Config& config, const std::shared_ptr<Workers>& workers)
     : id_(next_pool_id()),
-      hardware_(open_hardware(config)),
+      hardware_(open_hardware(config, workers)),
       ledger_(std::make_shared<Ledger>(hardware_->size())),
       executor_(hardware_),
       programs_(kCachedNodesPerDevice * hardware_->size()) {}
@@ -109,6 +113,8 @@ std::shared_ptr<const Program> Pool::program_for(const Key& key, const Config& c
   problem.strategy = config.strategy;
   const int64_t searches_before = planner_.searches();
   auto program = std::make_shared<const Program>(planner_.plan(problem), machine);
+  // A worker that refused it would end the pool, whereas this fails only the one step.
+  if (machine.ranks() > 1) wire::vet(program->plan, machine);
   const bool searched = planner_.searches() > searches_before;
   journal().planned(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   executor_.change_stats([&](Stats& stats) {

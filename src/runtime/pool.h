@@ -13,7 +13,8 @@ namespace tutti {
 class Pool {
  public:
   /// Opens, checks and measures the devices. It waits as a user's thread does, so the caller must hold no lock.
-  explicit Pool(const Config& config);
+  /// With `workers`, their devices follow this machine's.
+  explicit Pool(const Config& config, const std::shared_ptr<Workers>& workers = nullptr);
 
   /// Differs from that of every earlier pool.
   uint64_t id() const { return id_; }

@@ -2,9 +2,11 @@
 
 #include <map>
 
+#include "wire/routes.h"
+
 namespace tutti {
 
-Program::Program(Plan planned, const Machine& machine)
+Program::Program(Plan planned, const Machine& machine, int rank)
     : plan(std::move(planned)),
       uses(plan.program.values.size()),
       input_of(owners_of(plan.program, plan.program.inputs, plan.input_layouts)) {
@@ -13,14 +15,17 @@ Program::Program(Plan planned, const Machine& machine)
   kernels.reserve(graph.nodes.size());
   for (int n = 0; n < std::ssize(graph.nodes); ++n) {
     const Node& node = graph.nodes[n];
-    kernels.push_back(kernel_for(graph, node, machine));
+    const bool is_local = machine.rank_of(node.device) == rank;
+    kernels.push_back(is_local ? kernel_for(graph, node, machine) : Kernel());
     for (const ValueId input : node.inputs) ++uses[input];
-    if (machine.shared_memory || plan.steps[n].sender == kHost) continue;
+    const int sender = plan.steps[n].sender;
+    if (machine.shared_memory || sender == kHost || !is_local || machine.crosses(sender, node.device)) continue;
     // Of equals, the first, which is the soonest judged.
-    auto& best = largest[{plan.steps[n].sender, node.device}];
+    auto& best = largest[{sender, node.device}];
     best = std::max(best, {graph.values[node.outputs.front()].bytes(), -n});
   }
   for (const ValueId output : graph.outputs) ++uses[output];
+  if (machine.ranks() > 1) routes = std::make_shared<const Routes>(plan, machine, rank);
   for (const auto& [link, best] : largest) {
     if (best.first > 0) sampled.push_back(-best.second);
   }

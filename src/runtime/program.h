@@ -12,9 +12,13 @@
 
 namespace tutti {
 
+struct Assignment;
+struct Routes;
+
 /// A plan with its kernels looked up. Immutable, and shared by all its runs.
 struct Program {
-  Program(Plan planned, const Machine& machine);
+  /// Only the nodes that run on the machine `rank` get kernels.
+  Program(Plan planned, const Machine& machine, int rank = 0);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
@@ -26,6 +30,10 @@ struct Program {
   std::vector<int> input_of;
   /// The largest transfer on each link between two devices, by which every run checks that link.
   std::vector<int> sampled;
+  /// What passes between machines. Null for a pool of one.
+  std::shared_ptr<const Routes> routes;
+  /// For each machine that has been sent the plan, what it is called there. Only the run whose turn it is uses this.
+  mutable std::vector<at::Tensor> names;
 };
 
 struct Launch {
@@ -58,6 +66,8 @@ struct Launch {
   bool trains = false;
   /// Why it has no program. Its outputs then only fall back.
   FailureRef refusal{};
+  /// On a machine that serves rank 0, this takes the place of the inputs and the outputs.
+  std::shared_ptr<Assignment> assignment{};
 };
 
 }  // namespace tutti

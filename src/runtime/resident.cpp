@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "devices/remote/workers.h"
 #include "runtime/boxed.h"
 #include "runtime/tensors.h"
 #include "tutti/error.h"
@@ -15,31 +16,33 @@ using Kind = Layout::Kind;
 bool shares_memory(const Parts& parts) { return !parts.hardware || parts.hardware->machine().shared_memory; }
 
 /// Brings the tensors that make up the value to the host.
-void download_all(Parts& parts, Patience patience) {
+void download_all(Parts& parts, const Type& type, Patience patience) {
   if (parts.layout.kind == Kind::kWhole) parts.tensors.resize(1);
   std::vector<Fence> fences(parts.tensors.size());
   for (const bool waiting : {false, true}) {
     for (size_t i = 0; i < fences.size() && !shares_memory(parts); ++i) {
       const int index = parts.layout.shares[i].device;
       const Device& device = parts.hardware->device(index);
-      if (!device.stream()) continue;
+      const bool is_local = parts.hardware->is_local(index);
+      if (is_local && !device.stream()) continue;
       try {
         if (waiting) {
-          patience(fences[i], device.name());
+          patience(fences[i], parts.hardware->name(index));
         } else {
-          Arrival arrival = download(device, parts.tensors[i], parts.hardware->reading_stream(index));
+          Arrival arrival = is_local ? download(device, parts.tensors[i], parts.hardware->reading_stream(index))
+                                     : parts.hardware->workers()->fetch(parts.tensors[i], parts.layout.part_type(type, i));
           parts.tensors[i] = std::move(arrival.tensor);
           fences[i] = std::move(arrival.done);
         }
       } catch (const c10::Error& error) {
-        throw DeviceError("reading a tensor from " + device.name() + " failed: " + message_of(error));
+        throw DeviceError("reading a tensor from " + parts.hardware->name(index) + " failed: " + message_of(error));
       }
     }
   }
 }
 
 at::Tensor assemble(Parts parts, const Type& type, Patience patience) {
-  download_all(parts, patience);
+  download_all(parts, type, patience);
   if (parts.layout.kind == Kind::kPieces) return in_order(join(parts.tensors, parts.layout.cut, true), type.order);
   at::Tensor total = parts.tensors.front();
   if (parts.tensors.size() > 1) {
@@ -57,7 +60,10 @@ Parts spread(const at::Tensor& whole, const Layout& layout, const std::shared_pt
       const bool adds = layout.kind == Kind::kPartial && layout.reduce == Reduce::kSum;
       if (adds || shares_memory(parts)) part = adds ? whole.new_zeros(whole.sizes()) : whole.clone();
     }
-    if (!shares_memory(parts)) {
+    if (parts.hardware && !hardware->is_local(share.device)) {
+      const Type type = type_of(part);
+      part = hardware->workers()->put(hardware->machine().rank_of(share.device), share.device, in_order(part, type.order), type);
+    } else if (!shares_memory(parts)) {
       Device& device = hardware->device(share.device);
       device.visit([&] { part = put(device, part); });
       device.mark().wait();

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "runtime/remote/exchange.h"
+
 namespace tutti {
 namespace {
 
@@ -33,7 +35,7 @@ Run::Run(std::shared_ptr<const Program> program, Launch launch, std::shared_ptr<
       shared_memory_(hardware_->machine().shared_memory),
       slots_(program_ ? program_->uses.size() : 0),
       uses_left_(slots_.size()),
-      clobbered_(launch_.inputs.size()),
+      clobbered_(program_ ? plan().input_layouts.size() : launch_.inputs.size()),
       spared_(launch_.inputs.size()),
       lanes_(hardware_->size()),
       marks_(program_ && !shared_memory_ ? program_->kernels.size() : 0),
@@ -42,6 +44,7 @@ Run::Run(std::shared_ptr<const Program> program, Launch launch, std::shared_ptr<
   if (program_) record_.spans.resize(program_->kernels.size());
   if (launch_.refusal) fail(*launch_.refusal);
   if (!shared_memory_) spare_small_buffers();
+  if (program_ && program_->routes) exchange_ = std::make_shared<Exchange>(plan(), *program_->routes, *hardware_);
 }
 
 /// Running statistics and totals change in the middle of a step, when any later allocation may yet fail. Their old
@@ -141,7 +144,14 @@ void Run::wait(const Step::Wait& until, Lane& lane) {
   lane.waits_for = -1;
 }
 
+bool Run::overwrites_for_good(int index) const {
+  return std::ranges::any_of(plan().steps[index].reuses, [&](const Step::Reuse& reuse) {
+    return reuse.operand >= 0 && program_->input_of[reuse.root] >= 0 && !spared_[program_->input_of[reuse.root]];
+  });
+}
+
 void Run::run_node(int index) {
+  if (exchange_ && program_->routes->ways[index] == Routes::Way::kIn) return across([&] { receive(index); });
   const Node& node = plan().program.nodes[index];
   const Step& step = plan().steps[index];
   c10::SmallVector<at::Tensor, 16> inputs;
@@ -159,8 +169,7 @@ void Run::run_node(int index) {
   const auto is_spared = [&](const Step::Reuse& reuse) {
     return overwrites_input(reuse) && spared_[program_->input_of[reuse.root]];
   };
-  const auto is_for_good = [&](const Step::Reuse& reuse) { return overwrites_input(reuse) && !is_spared(reuse); };
-  if (!shared_memory_ && std::ranges::any_of(step.reuses, is_for_good)) settle_checks();
+  if (!shared_memory_ && overwrites_for_good(index)) settle_checks();
   const bool failed = failed_;
   for (size_t i = 0; i < step.reuses.size(); ++i) {
     if (step.reuses[i].operand < 0 || is_spared(step.reuses[i]) || (failed && overwrites_input(step.reuses[i])))
@@ -203,7 +212,10 @@ void Run::take_step(int device) {
   const int position = lane.done.load(std::memory_order_relaxed);
   const int index = plan().streams[device][position];
   const Step& step = plan().steps[index];
-  for (const Step::Wait& until : step.waits) wait(until, lane);
+  for (const Step::Wait& until : step.waits) {
+    if (hardware_->is_local(until.device)) wait(until, lane);
+  }
+  if (exchange_) across([&] { await_machines(index); });
   const auto begin = Clock::now();
   if (shared_memory_) {
     run_node(index);
@@ -223,6 +235,12 @@ void Run::take_step(int device) {
       lose_device(device, error);
     }
   }
+  if (exchange_) {
+    across([&] {
+      send_results(index);
+      vote_if_due(device, position + 1);
+    });
+  }
   const auto end = Clock::now();
   record_.spans[index] = {std::chrono::duration<double>(begin - start_).count(),
                           std::chrono::duration<double>(end - start_).count()};
@@ -235,7 +253,7 @@ void Run::take_step(int device) {
 }
 
 void Run::prefetch(int device) {
-  if (!program_ || shared_memory_) return;
+  if (!program_ || shared_memory_ || program_->routes) return;
   for (size_t i = 0; i < launch_.inputs.size(); ++i) {
     const Resident& resident = *launch_.inputs[i].resident;
     const Layout& layout = plan().input_layouts[i];
@@ -251,7 +269,11 @@ void Run::prefetch(int device) {
 
 void Run::execute(int device, const FailureRef& earlier) {
   if (!program_) return;
-  std::call_once(bound_, [&] { bind(earlier); });
+  std::call_once(bound_, [&] {
+    launch_.assignment ? bind_assignment() : bind(earlier);
+    if (exchange_) across([&] { begin_exchange(); });
+  });
+  if (exchange_) across([&] { begin_lane(device); });
   Lane& lane = lanes_[device];
   const std::vector<int>& stream = plan().streams[device];
   while (lane.done < std::ssize(stream)) take_step(device);

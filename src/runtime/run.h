@@ -15,9 +15,14 @@
 
 namespace tutti {
 
+class Exchange;
+namespace wire {
+struct Outcome;
+}  // namespace wire
+
 /// A node that fails leaves its outputs undefined, and so does every node that reads one. The rest still runs.
 /// run.cpp has what the workers do, run_checks.cpp the transfers and what is judged late, run_outcome.cpp what becomes
-/// of the outputs, and run_watch.cpp what others may ask.
+/// of the outputs, run_watch.cpp what others may ask, and remote/run_across.cpp what several machines add.
 class Run {
  public:
   /// `program` is null for a launch that has been refused.
@@ -26,14 +31,17 @@ class Run {
   /// A worker may call this once the run before has been queued on its device, to start the first uploads beside it.
   void prefetch(int device);
 
-  /// Called by every device's worker, once all earlier runs have finished. With `earlier`, updates are dropped.
+  /// Called by the worker of each of this machine's devices, once all earlier runs have finished. With `earlier`, updates are dropped.
   /// On an accelerator it only queues the work.
   void execute(int device, const FailureRef& earlier);
 
   /// Whether what `execute` has queued is over, after waiting up to `seconds` for that.
   bool drain(int device, double seconds);
 
-  /// Called once, after every device is drained. Makes the outputs ready, and returns what went wrong.
+  /// Called once, after every device is drained. Waits for the other machines.
+  void conclude();
+
+  /// Called once, after that. Makes the outputs ready, and returns what went wrong.
   FailureRef finish();
 
   /// Any thread may call this at any time. The nodes that have not begun then fail.
@@ -49,6 +57,7 @@ class Run {
 
   /// For the watchdog: any one thread at a time may call these while the workers run.
   int64_t progress();
+  std::string activities();
   std::string stall_report();
 
  private:
@@ -95,12 +104,13 @@ class Run {
   void note_moving(std::shared_ptr<Resident> resident);
   void take_step(int device);
   void wait(const Step::Wait& until, Lane& lane);
+  bool overwrites_for_good(int index) const;
   void run_node(int index);
   void transfer(int index, const at::Tensor& source, at::Tensor& result);
   void note_sound_steps(int device, int until);
   void try_link(size_t sampled);
   void settle_checks();
-  void fail(Failure failure);
+  void fail(Failure failure, int node = -1);
   void fail_at(int node, const std::exception& error);
   void lose_device(int device, const std::exception& error);
   void fail_to_move(size_t input, const std::exception& error);
@@ -114,6 +124,20 @@ class Run {
   void drop_tainted_outputs();
   bool fall_back(const Launch::Output& output);
 
+  void across(c10::function_ref<void()> work);
+  void send_orders();
+  void bind_assignment();
+  void begin_exchange();
+  void begin_lane(int device);
+  void vote_if_due(int device, int count);
+  void send(int parcel);
+  void send_results(int index);
+  void receive(int index);
+  void await_parcel(int parcel, int device);
+  void await_machines(int index);
+  void merge(const wire::Outcome& outcome, int rank);
+  void hand_back();
+
   std::shared_ptr<const Program> program_;
   Launch launch_;
   std::shared_ptr<Hardware> hardware_;
@@ -123,6 +147,11 @@ class Run {
   /// When it was queued, and when its turn came.
   const Clock::time_point start_ = Clock::now();
   Clock::time_point bound_at_ = start_;
+  /// These are for a pool of several machines.
+  std::shared_ptr<Exchange> exchange_;
+  Clock::time_point ordered_at_ = start_;
+  int64_t first_output_ = 0;
+  /// On rank 0, a value on another machine has a stand-in here.
   std::vector<at::Tensor> slots_;
   /// The inputs that no node releases. Another thread may move their residents while a copy still reads them.
   std::vector<at::Tensor> borrowed_;
@@ -146,6 +175,7 @@ class Run {
   std::mutex mutex_;
   std::condition_variable progressed_;
   FailureRef failure_;
+  int failed_node_ = -1;
   /// What the driver said when the first device failed.
   std::string loss_;
   /// The nodes that were found to have failed after their results had been used.

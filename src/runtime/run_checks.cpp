@@ -57,7 +57,7 @@ void Run::try_link(size_t sampled) {
       trial.has_done = true;
     } catch (const std::exception& error) {
       Failure failure = Failure::of("checking the link from " + hardware_->name_of_link(sender, node.device), error);
-      if (failure.kind == Failure::Kind::kOutOfMemory) {
+      if (failure.kind == Failure::Kind::kOutOfMemory && !launch_.assignment) {
         const auto planned = [&](int device) { return plan().forecast.devices[device].peak_bytes; };
         failure.cause += memory_advice(std::ranges::max(sender, node.device, {}, planned));
       }

@@ -8,23 +8,26 @@
 
 namespace tutti {
 
-void Run::fail(Failure failure) {
+void Run::fail(Failure failure, int node) {
+  if (node >= 0) {
+    const Node& failed = plan().program.nodes[node];
+    const auto line = std::ranges::find(launch_.lines, failed.origin.op, &decltype(launch_.lines)::value_type::first);
+    if (line != launch_.lines.end()) failure.cause += " (called at " + *line->second + ")";
+    if (failure.kind == Failure::Kind::kOutOfMemory && failed.device != kHost)
+      failure.cause += memory_advice(failed.device);
+  }
   const std::scoped_lock lock(mutex_);
-  // A bad link explains whatever else went wrong.
-  const bool graver = failure_ && failure.kind == Failure::Kind::kDevice && failure_->kind != Failure::Kind::kDevice;
-  if (!failure_ || graver) failure_ = std::make_shared<const Failure>(std::move(failure));
+  // A bad link explains whatever else went wrong, and so does an earlier node, whose results crossed as zeros.
+  const bool is_grave = failure.kind == Failure::Kind::kDevice;
+  const bool is_earlier = hardware_->mesh() != nullptr && node < failed_node_ && !abandoned_;
+  if (!failure_ || (failure_->kind != Failure::Kind::kDevice && (is_grave || is_earlier))) {
+    failure_ = std::make_shared<const Failure>(std::move(failure));
+    failed_node_ = node;
+  }
   failed_ = true;
 }
 
-void Run::fail_at(int node, const std::exception& error) {
-  Failure failure = Failure::of(describe(node), error);
-  const Node& failed = plan().program.nodes[node];
-  const auto line = std::ranges::find(launch_.lines, failed.origin.op, &decltype(launch_.lines)::value_type::first);
-  if (line != launch_.lines.end()) failure.cause += " (called at " + *line->second + ")";
-  if (failure.kind == Failure::Kind::kOutOfMemory && failed.device != kHost)
-    failure.cause += memory_advice(failed.device);
-  fail(std::move(failure));
-}
+void Run::fail_at(int node, const std::exception& error) { fail(Failure::of(describe(node), error), node); }
 
 void Run::fail_to_move(size_t input, const std::exception& error) {
   const Layout& layout = plan().input_layouts[input];
@@ -38,6 +41,8 @@ void Run::fail_to_move(size_t input, const std::exception& error) {
 }
 
 std::string Run::memory_advice(int device) const {
+  // Only rank 0 has the forecast.
+  if (launch_.assignment) return "";
   const Forecast::Device& forecast = plan().forecast.devices[device];
   const Machine::Device& own = hardware_->machine().devices[device];
   return " The step was planned to take " + bytes_text(forecast.peak_bytes) + " of the " + bytes_text(own.memory) +
@@ -50,7 +55,7 @@ void Run::lose_device(int device, const std::exception& error) {
   const int last = std::min<int>(lane.done, static_cast<int>(plan().streams[device].size()) - 1);
   const std::scoped_lock lock(mutex_);
   if (lane.loss.empty()) {
-    lane.loss = hardware_->device(device).name() + " failed" +
+    lane.loss = hardware_->name(device) + " failed" +
                 (last < 0 ? "" : " in " + range_text(device, std::min<int>(lane.sound, last), last));
   }
   if (loss_.empty()) loss_ = message_of(error);
@@ -69,6 +74,7 @@ void Run::report_losses() {
       Failure{losses + ": " + loss_ + (loss_.ends_with('.') ? "" : ".") +
                   " What is on a failed device is lost. Start the process again, from a checkpoint.",
               Failure::Kind::kDevice});
+  failed_node_ = -1;
 }
 
 void Run::drop_tainted_outputs() {
@@ -120,6 +126,10 @@ FailureRef Run::finish() {
   borrowed_.clear();
   settle_checks();
   report_losses();
+  if (launch_.assignment) {
+    hand_back();
+    return nullptr;
+  }
   if (program_ && failure_) drop_tainted_outputs();
 
   std::vector<Parts> made(launch_.outputs.size());

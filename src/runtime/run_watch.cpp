@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <set>
 
+#include "devices/remote/mesh.h"
 #include "runtime/run.h"
 
 namespace tutti {
@@ -23,7 +24,7 @@ bool is_passed(const Fence& fence) {
 std::string Run::describe(int node) const {
   const Node& own = plan().program.nodes[node];
   if (own.op != ops::kTransfer) {
-    return op_of(own) + " on " + (own.device == kHost ? "the host" : hardware_->device(own.device).name());
+    return op_of(own) + " on " + (own.device == kHost ? "the host" : hardware_->name(own.device));
   }
   return "the copy of " + to_text(plan().program.values[own.outputs.front()]) + " from " +
          hardware_->name_of_link(plan().steps[node].sender, own.device);
@@ -51,6 +52,8 @@ int64_t Run::progress() {
     }
     total += done + lane.completed;
   }
+  for (int rank = 1; hardware_->workers() != nullptr && rank < hardware_->mesh()->size(); ++rank)
+    total += hardware_->mesh()->beat_of(rank).progress;
   return total + inputs_bound_;
 }
 
@@ -77,7 +80,7 @@ std::string Run::activity(int device) {
   const Node& next = plan().program.nodes[stream[done]];
   const bool copies = next.op == ops::kTransfer;
   if (const int other = lane.waits_for; other >= 0) {
-    return "waits for " + hardware_->device(other).name() + " before " +
+    return "waits for " + hardware_->name(other) + " before " +
            (copies ? describe(stream[done]) : op_of(next));
   }
   if (copies) return "waits for " + describe(stream[done]);
@@ -109,20 +112,27 @@ int Run::stuck_transfer() const {
   return stuck.empty() ? -1 : std::ranges::min(stuck);
 }
 
+std::string Run::activities() {
+  std::string report;
+  for (int device = 0; device < std::ssize(lanes_); ++device) {
+    if (hardware_->is_local(device)) report += " " + hardware_->name(device) + " " + activity(device) + ";";
+  }
+  for (int rank = 1; hardware_->workers() != nullptr && rank < hardware_->mesh()->size(); ++rank)
+    report += hardware_->mesh()->beat_of(rank).activity;
+  return report;
+}
+
 std::string Run::stall_report() {
   if (const std::scoped_lock lock(mutex_); moving_) {
     return " what is stuck is a copy of " + to_text(moving_->type()) + " between the host and its devices.";
   }
   if (!program_) return " the run has no plan.";
-  std::string report;
-  for (int device = 0; device < std::ssize(lanes_); ++device) {
-    report += " " + hardware_->device(device).name() + " " + activity(device) + ";";
-  }
+  std::string report = activities();
   const int stuck = stuck_transfer();
   if (stuck < 0) return report + " raise TUTTI_TIMEOUT if one op can really take that long.";
   report += " what is stuck is " + describe(stuck) + ".";
   const int sender = plan().steps[stuck].sender;
-  if (sender == kHost || !hardware_->link(sender, plan().program.nodes[stuck].device).is_direct()) return report;
+  if (sender == kHost || !hardware_->is_local(sender) || !hardware_->link(sender, plan().program.nodes[stuck].device).is_direct()) return report;
   return report + " Start again with TUTTI_LINKS=host, which avoids direct copies. " + link_remedy();
 }
 

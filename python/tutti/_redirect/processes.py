@@ -28,7 +28,7 @@ def _refuse_process_group(*args: Any, **kwargs: Any) -> NoReturn:
         "tutti: this script starts its own process group, but tutti drives all the devices from one process. Remove:\n"
         "  - init_process_group and destroy_process_group, and collectives such as all_reduce and barrier\n"
         "  - the DistributedDataParallel or FSDP wrapper, and DistributedSampler\n"
-        "  - torchrun or mp.spawn: call the training function once, as rank 0 of 1\n"
+        "  - mp.spawn, and torchrun's processes on one machine: call the training function once, as rank 0 of 1\n"
         "Then multiply the batch size by the number of processes that there were, and start it with: tutti run SCRIPT"
     )
 

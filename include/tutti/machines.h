@@ -1,0 +1,37 @@
+// One pool out of the devices of several machines, each of which runs one process:
+//
+//   tutti::join_machines(store, backend);
+//   if (backend->getRank() != 0) return tutti::serve();
+//   train();  // as on one machine
+//   tutti::dismiss_machines(0);
+//
+// c10d has no authentication, so the network must be a trusted one.
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include "tutti/error.h"
+#include "tutti/export.h"
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace tutti {
+
+/// Every process calls this once, before it uses `tutti::device()`. It waits for the others, and throws `DeviceError`
+/// if their versions of tutti or PyTorch differ. From then on both arguments are tutti's alone. `backend` is Gloo's,
+/// and `store` must hold no keys of an earlier job.
+TUTTI_API void join_machines(const c10::intrusive_ptr<c10d::Store>& store,
+                             const c10::intrusive_ptr<c10d::Backend>& backend);
+
+/// On every rank but 0: serves this machine's devices until it is dismissed, and returns the status that rank 0 gave.
+/// Throws `DeviceError`, naming the machine, if any is lost.
+TUTTI_API int serve();
+
+/// On rank 0: waits briefly for what was launched, and ends every other rank's `serve`. Without this call, they are
+/// dismissed with status 0 when the process exits.
+TUTTI_API void dismiss_machines(int status);
+
+}  // namespace tutti

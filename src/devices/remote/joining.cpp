@@ -1,0 +1,201 @@
+// One pool out of the devices of several machines.
+#include <ATen/ops/zeros.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+#include <map>
+
+#include "devices/remote/workers.h"
+#include "devices/speed_cache.h"
+#include "wire/codec.h"
+#include "wire/vet.h"
+
+namespace tutti {
+namespace {
+
+/// A probe grows until it takes this long, or has this size.
+constexpr double kProbeSeconds = 0.02;
+constexpr int64_t kLargestProbe = int64_t{16} << 20;
+/// Devices whose speeds differ by less than this factor get equal shares.
+constexpr double kAlike = 1.15;
+/// A link's stored figure stands as long as a fresh one is within this factor of it.
+constexpr double kSteady = 2;
+
+/// Another machine's device. Nothing runs on it here.
+class RemoteDevice final : public Device {
+ public:
+  RemoteDevice(const Machine::Device& described, int index, std::shared_ptr<Workers> workers)
+      : name_(described.name), rank_(described.rank), index_(index), workers_(std::move(workers)) {}
+
+  std::string name() const override { return name_; }
+  std::optional<c10::Stream> stream() const override { return std::nullopt; }
+  void serve(c10::function_ref<void()> work) override { visit(work); }
+  void visit(c10::function_ref<void()> /*work*/) override { TORCH_INTERNAL_ASSERT(false, name_, " is not here"); }
+  c10::Allocator* pinned_allocator() const override { return c10::GetCPUAllocator(); }
+  int64_t peak_bytes() const override { return workers_ ? workers_->peak_bytes(index_) : 0; }
+
+  void reset_peak() override {
+    if (workers_) workers_->reset_peak(rank_, index_);
+  }
+
+ private:
+  std::string name_;
+  int rank_;
+  int index_;
+  std::shared_ptr<Workers> workers_;
+};
+
+struct Timing {
+  double seconds = INFINITY;
+  double core_seconds = INFINITY;
+};
+
+/// The leader names a size, and as many bytes go there and back. Size 0 ends it.
+Timing bounce(Mesh& mesh, int peer, const at::Tensor& buffer, int64_t bytes, int times) {
+  const at::Tensor size = at::zeros({1}, at::kLong).fill_(bytes);
+  const at::Tensor payload = buffer.narrow(0, 0, bytes);
+  Timing best;
+  for (int trial = 0; trial < times; ++trial) {
+    mesh.wait(mesh.send(size, peer, tags::kProbe));
+    if (bytes == 0) break;
+    const auto start = std::chrono::steady_clock::now();
+    const std::clock_t core_start = std::clock();
+    mesh.wait(mesh.send(payload, peer, tags::kProbe));
+    mesh.wait(mesh.receive(payload, peer, tags::kProbe));
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    best = {std::min(best.seconds, taken.count() / 2),
+            std::min(best.core_seconds, static_cast<double>(std::clock() - core_start) / CLOCKS_PER_SEC / 2)};
+  }
+  return best;
+}
+
+/// A network changes, so it is measured at every start. But the same script should get the same plan, so the first
+/// stored figure that is near enough takes the fresh one's place.
+double steadied(const std::string& key, double fresh) {
+  constexpr int kMostStored = 16;
+  for (int generation = 0; generation < kMostStored; ++generation) {
+    const auto measure = [&] { return std::vector{fresh}; };
+    const double stored = cached_figures(cache_folder(), key + ", " + std::to_string(generation), 1, measure).front();
+    if (stored < kSteady * fresh && fresh < kSteady * stored) return stored;
+  }
+  return fresh;
+}
+
+LinkSpeed slower(const LinkSpeed& a, const LinkSpeed& b) { return a.bytes_per_second < b.bytes_per_second ? a : b; }
+
+}  // namespace
+
+LinkSpeed measure_link(Mesh& mesh, int peer, bool leads) {
+  const at::Tensor buffer = at::zeros({kLargestProbe}, at::kByte);
+  if (!leads) {
+    const at::Tensor size = at::zeros({1}, at::kLong);
+    for (mesh.wait(mesh.receive(size, peer, tags::kProbe)); size.item<int64_t>() != 0;
+         mesh.wait(mesh.receive(size, peer, tags::kProbe))) {
+      const at::Tensor payload = buffer.narrow(0, 0, size.item<int64_t>());
+      mesh.wait(mesh.receive(payload, peer, tags::kProbe));
+      mesh.wait(mesh.send(payload, peer, tags::kProbe));
+    }
+    return {};
+  }
+  constexpr double kTick = 1e-6;
+  const Timing small = bounce(mesh, peer, buffer, 64, 20);
+  int64_t bytes = kLargestProbe / 64;
+  Timing large = bounce(mesh, peer, buffer, bytes, 3);
+  while (large.seconds < kProbeSeconds && bytes < kLargestProbe) large = bounce(mesh, peer, buffer, bytes *= 4, 3);
+  bounce(mesh, peer, buffer, 0, 1);
+  const auto size = static_cast<double>(bytes);
+  return {size / std::max(large.seconds - small.seconds, large.seconds / 2), small.seconds,
+          std::max(small.core_seconds, kTick), std::max(large.core_seconds, kTick) / size};
+}
+
+LinkSpeed Workers::measure(int from, int to) {
+  mesh_->wait(post(to, wire::Measure{from, false}));
+  if (from != 0) mesh_->wait(post(from, wire::Measure{to, true}));
+  LinkSpeed speed = from == 0 ? measure_link(*mesh_, to, true) : wire::decode<LinkSpeed>(mesh_->take(from, tags::kReply));
+  int index = 0;
+  for (double* figure : {&speed.bytes_per_second, &speed.latency, &speed.core_seconds, &speed.core_seconds_per_byte})
+    *figure = steadied(c10::str("figure ", index++, " of ", mesh_->name(from), " to ", mesh_->name(to)), *figure);
+  return speed;
+}
+
+std::shared_ptr<Hardware> Workers::open(const Hardware& own, const std::function<void(std::string)>& doing) {
+  const std::scoped_lock lock(opening_);
+  std::vector<Machine> machines{own.machine()};
+  for (int rank = 1; rank < mesh_->size(); ++rank) {
+    doing("waiting for " + mesh_->name(rank) + " to open its devices");
+    mesh_->wait(post(rank, wire::Describe{}));
+    wire::vet(machines.emplace_back(wire::decode<Machine>(mesh_->take(rank, tags::kReply))));
+  }
+
+  // Each machine is timed with rank 0 and with the one before it, so that the start grows no faster than the pool.
+  // Any other link is taken to be as slow as the slowest of the links between neighbours that it spans.
+  std::map<std::pair<int, int>, LinkSpeed> between;
+  for (int to = 1; to < mesh_->size(); ++to) {
+    for (int from = to - 1; from >= 0; --from) {
+      doing("measuring the link from " + mesh_->name(from) + " to " + mesh_->name(to));
+      between[{from, to}] =
+          from == 0 || from == to - 1 ? measure(from, to) : slower(between[{from, from + 1}], between[{from + 1, to}]);
+    }
+  }
+
+  Machine whole{.devices = {}, .shared_memory = false, .links = {}};
+  std::vector<int> first;
+  for (int rank = 0; rank < std::ssize(machines); ++rank) {
+    first.push_back(whole.size());
+    for (Machine::Device device : machines[rank].devices) {
+      device.name = label_of(rank) + "/" + device.name;
+      device.rank = rank;
+      // Like machines measure a little apart, and should get equal shares all the same.
+      const auto is_like = [&](const Machine::Device& other) {
+        const auto [low, high] = std::minmax(device.speeds.product, other.speeds.product);
+        return other.accelerator == device.accelerator && high < kAlike * low;
+      };
+      if (const auto like = std::ranges::find_if(whole.devices, is_like); like != whole.devices.end())
+        device.speeds = like->speeds;
+      whole.devices.push_back(std::move(device));
+    }
+  }
+  for (int from = kHost; from < whole.size(); ++from) {
+    for (int to = 0; to < whole.size(); ++to) {
+      const int here = whole.rank_of(from);
+      const int there = whole.rank_of(to);
+      whole.links.push_back(here != there
+                                ? between[std::minmax(here, there)]
+                                : machines[here].link(from == kHost ? kHost : from - first[here], to - first[here]));
+    }
+  }
+  wire::vet(whole);
+  for (int rank = 1; rank < mesh_->size(); ++rank) mesh_->wait(post(rank, wire::Open{whole}));
+  return std::make_shared<Hardware>(own, std::move(whole), mesh_, shared_from_this());
+}
+
+Hardware::Hardware(const Hardware& own, Machine whole, std::shared_ptr<Mesh> mesh, std::shared_ptr<Workers> workers)
+    : mesh_(std::move(mesh)),
+      workers_(std::move(workers)),
+      rank_(mesh_->rank()),
+      first_(static_cast<int>(std::ranges::find(whole.devices, rank_, &Machine::Device::rank) - whole.devices.begin())),
+      specs_(own.specs_),
+      platforms_(own.platforms_),
+      reading_streams_(own.reading_streams_),
+      machine_(std::move(whole)),
+      warnings_(own.warnings_) {
+  if (machine_.ranks() != mesh_->size() ||
+      std::ranges::count(machine_.devices, rank_, &Machine::Device::rank) != own.size()) {
+    wire::refuse("a pool does not match its machines");
+  }
+  for (int index = 0; index < machine_.size(); ++index) {
+    devices_.push_back(is_local(index) ? own.devices_[index - first_]
+                                       : std::make_shared<RemoteDevice>(machine_.devices[index], index, workers_));
+  }
+  for (int from = kHost; from < own.size(); ++from) {
+    for (const auto& to : own.devices_) links_.emplace_back(from == kHost ? nullptr : own.devices_[from], to);
+  }
+  for (const LinkReport& report : own.reports_) {
+    reports_.push_back({report.from + first_, report.to + first_, report.verdict});
+    if (report.verdict != Verdict::kGood) link(report.from + first_, report.to + first_).avoid_direct_copies();
+  }
+}
+
+}  // namespace tutti

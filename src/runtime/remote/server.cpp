@@ -1,0 +1,226 @@
+#include "runtime/remote/server.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <future>
+#include <iostream>
+#include <unordered_map>
+
+#include "devices/remote/workers.h"
+#include "runtime/executor.h"
+#include "runtime/remote/exchange.h"
+#include "runtime/remote/flags.h"
+#include "runtime/tensors.h"
+#include "runtime/waiting.h"
+#include "wire/codec.h"
+#include "wire/vet.h"
+
+namespace tutti {
+namespace {
+
+/// How long the calling thread waits for the server's to notice that the mesh is lost.
+constexpr std::chrono::seconds kEnding{1};
+
+/// Runs are done by an executor like rank 0's, so that tensors can be fetched meanwhile.
+class Server : public std::enable_shared_from_this<Server> {
+ public:
+  explicit Server(std::shared_ptr<Mesh> mesh) : mesh_(std::move(mesh)) {}
+
+  int run(const Config& config) {
+    own_ = std::make_shared<Hardware>(config, [](const std::string&) {});
+    for (const std::string& warning : own_->warnings())
+      std::cerr << "tutti: on " << mesh_->name(mesh_->rank()) << ", " << warning << '\n';
+    const PlainDispatch plain;
+    while (!status_) {
+      auto command = wire::decode<wire::Command>(mesh_->take(0, tags::kCommand));
+      {
+        const std::scoped_lock lock(mutex_);
+        for (const wire::Handle handle : command.freed) {
+          tensors_.erase(handle);
+          plans_.erase(handle);
+        }
+      }
+      for (int device = 0; device < own_->size() && command.resets_peaks; ++device) own_->device(device).reset_peak();
+      std::visit([this](auto& body) { this->obey(body); }, command.body);
+    }
+    return *status_;
+  }
+
+ private:
+  struct Kept {
+    at::Tensor tensor;
+    /// Among this machine's own.
+    int device = 0;
+  };
+
+  struct Defined {
+    std::shared_ptr<const Program> program;
+    int numbers = 0;
+  };
+
+  template <typename Message>
+  void reply(const Message& message, int tag = tags::kReply) {
+    mesh_->wait(mesh_->post(wire::encode(message), 0, tag));
+  }
+
+  const Machine& machine() const {
+    if (!pool_) wire::refuse("a command has come before the pool");
+    return pool_->machine();
+  }
+
+  /// Of one of the pool's devices among this machine's.
+  int own_index(int device) const {
+    const auto& devices = machine().devices;
+    if (device < 0 || device >= std::ssize(devices) || !pool_->is_local(device))
+      wire::refuse("a tensor is for another machine");
+    return device - static_cast<int>(std::ranges::find(devices, mesh_->rank(), &Machine::Device::rank) - devices.begin());
+  }
+
+  Kept find(wire::Handle handle, const Type& type) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = tensors_.find(handle);
+    if (found == tensors_.end()) wire::refuse("a tensor is unknown");
+    const at::Tensor& tensor = found->second.tensor;
+    if (tensor.sizes() != type.shape || (tensor.scalar_type() != to_aten(type.dtype) && tensor.numel() > 0))
+      wire::refuse("a tensor of " + to_text(type_of(tensor)) + " is taken for " + to_text(type));
+    return found->second;
+  }
+
+  void keep(wire::Handle handle, Kept kept) {
+    const std::scoped_lock lock(mutex_);
+    tensors_[handle] = std::move(kept);
+  }
+
+  void obey(const wire::Describe& /*describe*/) { reply(own_->machine()); }
+
+  void obey(const wire::Measure& measure) {
+    if (measure.peer < 0 || measure.peer >= mesh_->size() || measure.peer == mesh_->rank())
+      wire::refuse("a link leads to no machine");
+    const LinkSpeed speed = measure_link(*mesh_, measure.peer, measure.leads);
+    if (measure.leads) reply(speed);
+  }
+
+  void obey(wire::Open& open) {
+    wire::vet(open.machine);
+    plans_.clear();
+    pool_ = std::make_shared<Hardware>(*own_, std::move(open.machine), mesh_, nullptr);
+    executor_ = std::make_shared<Executor>(pool_);
+    mesh_->report([executor = executor_] { return executor->activity(); });
+  }
+
+  void obey(const wire::Define& define) {
+    const int numbers = wire::vet(*define.plan, machine());
+    plans_[define.handle] = {std::make_shared<const Program>(*define.plan, machine(), mesh_->rank()), numbers};
+  }
+
+  void obey(wire::Order& order) {
+    const auto defined = plans_.find(order.plan);
+    if (defined == plans_.end()) wire::refuse("a plan is unknown");
+    const std::shared_ptr<const Program>& program = defined->second.program;
+    const Plan& plan = program->plan;
+    wire::vet(order, plan, defined->second.numbers);
+    adopt_global_flags(order.flags);
+
+    const auto assignment = std::make_shared<Assignment>();
+    for (const Layout& layout : plan.input_layouts) {
+      for (const Share& share : layout.shares) {
+        const size_t index = assignment->inputs.size();
+        const auto [handle, given] = order.inputs[index];
+        Kept kept;
+        if (handle != wire::kNoHandle) {
+          kept = find(handle, plan.program.values[plan.program.inputs[index]]);
+          if (kept.device != own_index(share.device)) wire::refuse("a tensor is on another device than its plan says");
+        }
+        assignment->inputs.push_back(std::move(kept.tensor));
+        const std::scoped_lock lock(mutex_);
+        if (given) tensors_.erase(handle);
+      }
+    }
+    std::vector<int> homes;
+    for (const Layout& layout : plan.output_layouts) {
+      for (const Share& share : layout.shares) homes.push_back(pool_->is_local(share.device) ? own_index(share.device) : 0);
+    }
+    assignment->done = [self = shared_from_this(), homes = std::move(homes), first = order.first_output](
+                           std::vector<at::Tensor> outputs, const wire::Outcome& outcome) {
+      for (int i = 0; i < std::ssize(outputs); ++i) {
+        if (outputs[i].defined()) self->keep(first + i, {std::move(outputs[i]), homes[i]});
+      }
+      self->reply(outcome, tags::kOutcome);
+    };
+    std::vector<Number> numbers = std::move(order.numbers);
+    assignment->order = std::move(order);
+    executor_->submit(program, {.inputs = {}, .outputs = {}, .numbers = std::move(numbers), .assignment = assignment});
+  }
+
+  static void check_tensor(const Type& type, int tag) {
+    wire::vet(type);
+    if (tag < tags::kTensors) wire::refuse("a tensor has the tag of another message");
+  }
+
+  void obey(const wire::Put& command) {
+    check_tensor(command.type, command.tag);
+    const int index = own_index(command.device);
+    Device& device = own_->device(index);
+    device.visit([&] {
+      at::Tensor tensor = empty_of(command.type, c10::GetCPUAllocator());
+      mesh_->wait(mesh_->receive(tensor, 0, command.tag));
+      if (device.stream()) tensor = put(device, tensor);
+      device.mark().wait();
+      keep(command.handle, {std::move(tensor), index});
+    });
+  }
+
+  void obey(const wire::Fetch& command) {
+    check_tensor(command.type, command.tag);
+    auto [tensor, index] = find(command.handle, command.type);
+    if (own_->device(index).stream()) {
+      const Arrival copy = download(own_->device(index), tensor, own_->reading_stream(index));
+      copy.done.wait();
+      tensor = copy.tensor;
+    }
+    mesh_->wait(mesh_->send(in_order(tensor, command.type.order), 0, command.tag));
+  }
+
+  void obey(const wire::Stop& stop) {
+    // Rank 0 may take the store with it as soon as it has the reply.
+    mesh_->close();
+    if (executor_) executor_->abandon();
+    reply(stop);
+    status_ = stop.status;
+  }
+
+  std::shared_ptr<Mesh> mesh_;
+  std::shared_ptr<Hardware> own_;
+  std::shared_ptr<Hardware> pool_;
+  std::shared_ptr<Executor> executor_;
+  std::unordered_map<wire::Handle, Defined> plans_;
+  std::optional<int> status_;
+  /// The executor's workers add the outputs of runs.
+  std::mutex mutex_;
+  std::unordered_map<wire::Handle, Kept> tensors_;
+};
+
+}  // namespace
+
+int serve(const std::shared_ptr<Mesh>& mesh, const Config& config) {
+  // On a thread of its own, which is left behind if a driver hangs.
+  std::packaged_task<int()> task([mesh, config] {
+    try {
+      return std::make_shared<Server>(mesh)->run(config);
+    } catch (const std::exception& error) {
+      throw DeviceError(mesh->lose(error));
+    }
+  });
+  std::future<int> status = task.get_future();
+  std::thread(std::move(task)).detach();
+  try {
+    for (bool over = false; !over; mesh->check())
+      host().wait([&] { over = status.wait_for(kWaitSlice) == std::future_status::ready; });
+  } catch (const DeviceError&) {
+    status.wait_for(kEnding);
+    throw;
+  }
+  return status.get();
+}
+
+}  // namespace tutti

@@ -1,0 +1,35 @@
+// Whether what another machine has sent is safe to act on. Everything here throws `Error`, saying why, if it is not.
+//
+// It vouches for what tutti's own code relies on: every index, the order of the steps, and the operands of its own
+// kernels. The arguments of an ATen op are checked by that op.
+#pragma once
+
+#include <string>
+
+#include "wire/messages.h"
+
+namespace tutti::wire {
+
+/// The most devices that a pool of several machines may have, and the most nodes in one of its plans.
+inline constexpr int kMostDevices = 1024;
+inline constexpr int kMostNodes = 1 << 24;
+
+void vet(const Type& type);
+void vet(const Machine& machine);
+
+/// `machine` must have been vetted. Returns how many numbers a run of the plan must bring.
+int vet(const Plan& plan, const Machine& machine);
+
+/// The rest need a vetted plan.
+void vet(const Order& order, const Plan& plan, int numbers);
+void vet(const Outcome& outcome, const Plan& plan, const Machine& machine, int rank);
+
+/// One node of a program whose values and edges are sound. Returns how many numbers it needs.
+int vet_node(const Graph& program, const Node& node, bool is_on_worker);
+
+/// Only ATen's ops and tutti's own, and none that touches files or the terminal.
+bool may_run_on_worker(std::string_view op);
+
+[[noreturn]] void refuse(const std::string& fault);
+
+}  // namespace tutti::wire

@@ -1,0 +1,242 @@
+// The ops that a worker may run, and the arguments that tutti's own kernels take on trust.
+#include <algorithm>
+#include <array>
+
+#include "wire/vet.h"
+
+namespace tutti::wire {
+namespace {
+
+constexpr int kMostNumbers = 1 << 28;
+/// The planner stays far below this.
+constexpr size_t kLongestFormula = 4096;
+
+using ChainRef = std::shared_ptr<const Chain>;
+
+bool is_index(int64_t index, size_t size) { return index >= 0 && static_cast<size_t>(index) < size; }
+
+bool broadcasts(const Shape& from, const Shape& to) {
+  return from.size() <= to.size() &&
+         std::equal(from.rbegin(), from.rend(), to.rbegin(), [](int64_t a, int64_t b) { return a == b || a == 1; });
+}
+
+class NodeCheck {
+ public:
+  NodeCheck(const Node& node, bool is_on_worker) : node_(node), is_on_worker_(is_on_worker) {}
+
+  /// What holds for any node, be it a link of a chain.
+  int check_arguments() {
+    if (is_on_worker_ && !may_run_on_worker(node_.op)) fail("may not run on another machine");
+    require(node_.work <= Work::kAttention, "does no known kind of work");
+    for (const Arg& arg : node_.args) {
+      std::visit([this](const auto& held) { this->check(held); }, arg.value);
+      require(node_.op == ops::kChain || !std::holds_alternative<ChainRef>(arg.value), "has a chain");
+    }
+    return numbers_;
+  }
+
+  void check_own_op(const Graph& program) const {
+    const std::string& op = node_.op;
+    if (op == ops::kRelease) return require(node_.outputs.empty(), "has results");
+    if (op == ops::kFused) return check_fused(program);
+    if (op == ops::kChain) return check_members();
+    constexpr std::array kUnary{ops::kTransfer, ops::kPack, ops::kPermute, ops::kReshape,
+                                ops::kExpand,   ops::kTake, ops::kSlice};
+    const bool is_unary = std::ranges::count(kUnary, op) > 0;
+    if (!is_unary && op != ops::kJoin && op != ops::kScatter) {
+      if (op == "aten::mm" || op == "aten::addmm") check_product(program);
+      return require(node_.device != kHost, "computes on the host");
+    }
+    require(node_.outputs.size() == 1 && node_.outputs.front() != kNoValue, "does not have one result");
+    require(op == ops::kJoin ? !node_.inputs.empty() : node_.inputs.size() == (is_unary ? 1 : 2), "lacks operands");
+    const Type& from = program.values[node_.inputs.front()];
+    const Type& result = program.values[node_.outputs.front()];
+    require(from.dtype == result.dtype && shape_made(program, from.shape) == result.shape, "gives another type");
+  }
+
+ private:
+  [[noreturn]] void fail(const std::string& fault) const {
+    constexpr size_t kLongestName = 80;
+    refuse(node_.op.substr(0, kLongestName) + " " + fault);
+  }
+
+  void require(bool holds, const char* fault) const {
+    if (!holds) fail(fault);
+  }
+
+  template <typename T>
+  const T& arg(const char* name) const {
+    const T* held = std::get_if<T>(node_.find(name));
+    if (held == nullptr) fail(std::string("lacks its argument ") + name);
+    return *held;
+  }
+
+  void check(const auto& /*constant*/) {}
+
+  void check(const Operand& operand) { require(is_index(operand.index, node_.inputs.size()), "names no operand"); }
+
+  void check(const Operands& operands) {
+    for (const Operand& operand : operands) {
+      if (operand.index != -1) check(operand);
+    }
+  }
+
+  void need_number(int index) {
+    require(is_index(index, kMostNumbers), "names no number");
+    numbers_ = std::max(numbers_, index + 1);
+  }
+
+  void check(const Slot& slot) {
+    require(slot.form <= Slot::Form::kGenerator, "takes a number in no known form");
+    vet(Type{slot.dtype});
+    need_number(slot.index);
+  }
+
+  void check(const Fusion& fusion) {
+    const Formula& formula = fusion.formula;
+    size_t known = fusion.sources.size();
+    require(formula.inputs == std::ssize(fusion.sources) && known + formula.terms.size() <= kLongestFormula,
+            "has a formula of the wrong size");
+    for (const Fusion::Source& source : fusion.sources) std::visit([this](const auto& held) { this->check(held); }, source);
+    for (const Term& term : formula.terms) {
+      require(term.opcode <= Opcode::kKeepAbove, "has an unknown term");
+      for (const int operand : term.operands) require(is_index(operand, known), "has a term that reads a later one");
+      ++known;
+    }
+    std::vector<bool> stored(known);
+    for (const int output : formula.outputs) {
+      require(output >= formula.inputs && is_index(output, known) && !stored[output], "stores no term of its own");
+      stored[output] = true;
+    }
+  }
+
+  void check(const ChainRef& body) {
+    const Chain& chain = *body;
+    require(is_index(chain.inputs, node_.inputs.size() + 1) && !chain.links.empty() && !chain.slots.empty() &&
+                !chain.outputs.empty() && chain.overwritten.size() == chain.outputs.size(),
+            "has an incomplete chain");
+    size_t known = chain.inputs;
+    int slots = 0;
+    for (const Chain::Link& link : chain.links) {
+      require(link.node.op != ops::kChain, "has a chain within a chain");
+      slots = std::max(slots, NodeCheck(link.node, is_on_worker_).check_arguments());
+      for (const int input : link.node.inputs) require(is_index(input, known), "has a link that reads a later one");
+      if (link.may_overwrite) NodeCheck(link.node, is_on_worker_).arg<Operand>("self");
+      ++known;
+    }
+    for (const int output : chain.outputs) require(is_index(output, known), "stores no link");
+    for (const int input : chain.overwritten) require(input >= -1 && input < chain.inputs, "overwrites no operand");
+    for (const std::vector<int>& member : chain.slots) {
+      require(std::ssize(member) >= slots, "lacks numbers");
+      for (const int index : member) need_number(index);
+    }
+  }
+
+  void check_members() const {
+    const Chain& chain = *arg<ChainRef>("body");
+    require(node_.inputs.size() == chain.slots.size() * chain.inputs &&
+                node_.outputs.size() == chain.slots.size() * chain.outputs.size(),
+            "does not match its members");
+  }
+
+  /// Its loop reads and writes bare memory.
+  void check_fused(const Graph& program) const {
+    require(!node_.outputs.empty() && node_.outputs.size() == arg<Fusion>("body").formula.outputs.size() &&
+                std::ranges::count(node_.outputs, kNoValue) == 0,
+            "does not match its formula");
+    const Type& first = program.values[node_.outputs.front()];
+    require(first.dtype == DType::kFloat || first.dtype == DType::kDouble, "has no loop for its dtype");
+    for (const Type& type : program.types_of(node_.outputs))
+      require(type.dtype == first.dtype && type.shape == first.shape, "has unlike results");
+    for (const Type& type : program.types_of(node_.inputs))
+      require(type.dtype == first.dtype && broadcasts(type.shape, first.shape), "has an operand unlike its results");
+  }
+
+  /// So does tutti's own product.
+  void check_product(const Graph& program) const {
+    const auto type_of = [&](const char* name) { return program.values[node_.inputs[arg<Operand>(name).index]]; };
+    const Type left = type_of(node_.op == "aten::mm" ? "self" : "mat1");
+    const Type right = type_of("mat2");
+    require(left.rank() == 2 && right.rank() == 2 && left.shape[1] == right.shape[0] && left.dtype == right.dtype &&
+                node_.outputs.size() == 1 && node_.outputs.front() != kNoValue &&
+                program.values[node_.outputs.front()].shape == Shape{left.shape[0], right.shape[1]},
+            "has operands that do not match");
+    if (node_.op == "aten::addmm" && node_.inputs.size() == 3) arg<Operand>("self");
+  }
+
+  Cut checked_cut(const Shape& shape) const {
+    const Ints& cut = arg<Ints>("cut");
+    require(cut.size() == 4 && is_index(cut[0], shape.size()), "cuts no dimension");
+    vet(Type{.shape = {cut[1], cut[2], cut[3]}});
+    require(cut[1] > 0, "has an empty cut");
+    return cut_of(node_);
+  }
+
+  Shape window_shape(Shape shape) const {
+    const Ints& dims = arg<Ints>("dims");
+    const Ints& lengths = arg<Ints>("lengths");
+    arg<Slot>("start");
+    require(lengths.size() == dims.size() && arg<Ints>("steps").size() == dims.size(), "has an incomplete window");
+    for (size_t i = dims.size(); i-- > 0;) {
+      require(is_index(dims[i], shape.size()) && shape[dims[i]] > 0, "has a window on no dimension");
+      shape[dims[i]] = lengths[i];
+    }
+    return shape;
+  }
+
+  /// These ops' results are not checked as they run, yet later loops rely on their shapes.
+  Shape shape_made(const Graph& program, Shape shape) const {
+    const std::string& op = node_.op;
+    if (op == ops::kReshape) return arg<Ints>("shape");
+    if (op == ops::kExpand) return arg<Ints>("size");
+    if (op == ops::kSlice) return window_shape(shape);
+    if (op == ops::kScatter) window_shape(shape);
+    if (op == ops::kPermute) {
+      Shape permuted;
+      for (const int64_t dim : arg<Ints>("dims")) permuted.push_back(is_index(dim, shape.size()) ? shape[dim] : -1);
+      return permuted;
+    }
+    if (op == ops::kTake) {
+      const Cut cut = checked_cut(shape);
+      const int64_t begin = arg<int64_t>("begin");
+      const int64_t end = arg<int64_t>("end");
+      require(begin >= 0 && begin <= end && end <= cut.size, "takes what is not there");
+      shape[cut.dim] = cut.outer * (end - begin) * cut.inner;
+    }
+    if (op == ops::kJoin) {
+      const int dim = checked_cut(shape).dim;
+      const Type& first = program.values[node_.inputs.front()];
+      shape[dim] = 0;
+      for (const ValueId input : node_.inputs) {
+        const Type& piece = program.values[input];
+        require(piece.rank() == first.rank() && piece.dtype == first.dtype, "joins unlike pieces");
+        shape[dim] += piece.shape[dim];
+        vet(Type{.shape = {shape[dim]}});
+      }
+    }
+    return shape;
+  }
+
+  const Node& node_;
+  bool is_on_worker_;
+  int numbers_ = 0;
+};
+
+}  // namespace
+
+bool may_run_on_worker(std::string_view op) {
+  constexpr std::array<std::string_view, 4> kRefused{"file", "save", "load", "print"};
+  if (!op.starts_with("aten::") && !op.starts_with("tutti::")) return false;
+  const std::string name = "_" + std::string(op.substr(op.find("::") + 2, op.find('.') - op.find("::") - 2)) + "_";
+  return std::ranges::none_of(
+      kRefused, [&](std::string_view word) { return name.find("_" + std::string(word) + "_") != std::string::npos; });
+}
+
+int vet_node(const Graph& program, const Node& node, bool is_on_worker) {
+  NodeCheck check(node, is_on_worker);
+  const int numbers = check.check_arguments();
+  check.check_own_op(program);
+  return numbers;
+}
+
+}  // namespace tutti::wire

@@ -1,0 +1,75 @@
+// Real commands, and what a worker does with any bytes that claim to be one. The tests and the fuzzer share them.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plan/planner.h"
+#include "planning/synthetic_step.h"
+#include "tutti/error.h"
+#include "wire/codec.h"
+#include "wire/routes.h"
+#include "wire/vet.h"
+
+namespace tutti::wire {
+
+/// One device on rank 0 and two on rank 1, of which the last is an accelerator.
+inline Machine sample_pool() {
+  Machine machine = Machine::of_cpus(3);
+  machine.shared_memory = false;
+  machine.devices[1].rank = machine.devices[2].rank = 1;
+  machine.devices[2].accelerator = true;
+  return machine;
+}
+
+inline std::shared_ptr<const Plan> sample_plan(Strategy strategy) {
+  const SyntheticStep step({.blocks = 1, .rows = 6, .width = 6});
+  return std::make_shared<const Plan>(Planner().plan(step.on(sample_pool(), strategy)));
+}
+
+inline std::vector<std::string> sample_commands() {
+  const Type type{DType::kHalf, {2, 3}, {1, 0}};
+  std::vector<Command> commands{
+      {Describe{}, {1, 2}, true},
+      {Measure{1, true}},
+      {Open{sample_pool()}},
+      {Order{3, {true, int64_t{-5}, UINT64_MAX, 0.5, std::complex(1.0, 2.0)}, {{7, true}}, {true, false}, 9, true, {6}}},
+      {Put{4, 1, type, 1 << 30}},
+      {Fetch{4, type, 1 << 30}},
+      {Stop{3}}};
+  for (const Strategy strategy : {Strategy::kSingle, Strategy::kData, Strategy::kPipeline, Strategy::kTensor})
+    commands.push_back({Define{5, sample_plan(strategy)}});
+  std::vector<std::string> encoded;
+  encoded.reserve(commands.size());
+  for (const Command& command : commands) encoded.push_back(encode(command));
+  return encoded;
+}
+
+enum class Fate : uint8_t { kMalformed, kRefused, kAccepted };
+
+/// Nothing but `Error` may come of bad bytes. What is accepted must bear being walked, and encode to an equal message.
+inline Fate fate_of(std::string_view bytes) {
+  static const Machine pool = sample_pool();
+  Fate fate = Fate::kMalformed;
+  Command command;
+  try {
+    command = decode<Command>(bytes);
+    fate = Fate::kRefused;
+    if (const auto* define = std::get_if<Define>(&command.body)) vet(*define->plan, pool);
+    if (const auto* open = std::get_if<Open>(&command.body)) vet(open->machine);
+    if (const auto* put = std::get_if<Put>(&command.body)) vet(put->type);
+  } catch (const Error&) {
+    return fate;
+  }
+  if (const auto* define = std::get_if<Define>(&command.body)) {
+    const Routes routes(*define->plan, pool, 1);
+    for (const Node& node : define->plan->program.nodes) op_of(node);
+    for (const Type& type : define->plan->program.values) dense_strides(type.shape, type.order);
+  }
+  const std::string again = encode(command);
+  if (encode(decode<Command>(again)) != again) throw std::logic_error("a message changes as it crosses");
+  return Fate::kAccepted;
+}
+
+}  // namespace tutti::wire

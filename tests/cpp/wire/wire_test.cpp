@@ -1,0 +1,175 @@
+// What crosses between machines: that it arrives unchanged, and that no bytes get past the checks to do harm.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <map>
+#include <random>
+
+#include "wire/samples.h"
+
+namespace tutti::wire {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr std::array kStrategies{Strategy::kSingle, Strategy::kData, Strategy::kPipeline, Strategy::kTensor};
+
+TEST(Codec, APlanArrivesAsItLeft) {
+  for (const Strategy strategy : kStrategies) {
+    const auto sent = sample_plan(strategy);
+    const auto came = std::get<Define>(decode<Command>(encode(Command{Define{1, sent}})).body).plan;
+    EXPECT_EQ(to_text(came->program), to_text(sent->program));
+    EXPECT_EQ(came->program.values, sent->program.values);
+    EXPECT_EQ(came->input_layouts, sent->input_layouts);
+    EXPECT_EQ(came->streams, sent->streams);
+    EXPECT_EQ(vet(*came, sample_pool()), vet(*sent, sample_pool()));
+  }
+}
+
+TEST(Codec, NumbersKeepTheirKindAndValue) {
+  const std::vector<Number> numbers{true, INT64_MIN, INT64_MAX, UINT64_MAX, 1e-310, std::complex(1.5, -2.0)};
+  EXPECT_EQ(std::get<Order>(decode<Command>(encode(Command{Order{.numbers = numbers}})).body).numbers, numbers);
+}
+
+TEST(Codec, AMessageThatIsCutShortOrGoesOnIsMalformed) {
+  for (const std::string& whole : sample_commands()) {
+    EXPECT_EQ(fate_of(whole), Fate::kAccepted);
+    EXPECT_EQ(fate_of(whole + '\0'), Fate::kMalformed);
+    for (size_t length = 0; length < whole.size(); length += 1 + whole.size() / 50)
+      EXPECT_EQ(fate_of(whole.substr(0, length)), Fate::kMalformed) << length;
+  }
+}
+
+TEST(Codec, AShortMessageCannotAskForMuchMemory) {
+  // A definition with no values and 4,096 nodes, and then a byte for each.
+  const std::string bytes = std::string("\x06\x02\x00\x80\x40", 5) + std::string(4096, '\0');
+  EXPECT_THAT([&] { decode<Command>(bytes); }, ThrowsMessage<Error>(HasSubstr("too much memory")));
+}
+
+TEST(Codec, ChainsDoNotNest) {
+  Node node{ops::kChain};
+  for (int depth = 0; depth < 2; ++depth) {
+    Chain chain;
+    chain.links.push_back({node});
+    node.set("body", std::make_shared<const Chain>(chain));
+  }
+  Plan plan;
+  plan.program.nodes.push_back(node);
+  const std::string bytes = encode(Command{Define{1, std::make_shared<const Plan>(plan)}});
+  EXPECT_THAT([&] { decode<Command>(bytes); }, ThrowsMessage<Error>(HasSubstr("nested too deeply")));
+}
+
+TEST(Codec, RandomDamageIsRefusedOrHarmless) {
+  const std::vector<std::string> samples = sample_commands();
+  std::mt19937_64 random(1);
+  std::map<Fate, int> fates;
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::string bytes = samples[random() % samples.size()];
+    for (uint64_t edits = 1 + random() % 3; edits > 0 && !bytes.empty(); --edits) {
+      const size_t at = random() % bytes.size();
+      const uint64_t kind = random() % 8;
+      if (kind == 0) bytes.erase(at, 1 + random() % 4);
+      if (kind == 1) bytes.insert(at, 1 + random() % 10, static_cast<char>(random()));
+      if (kind == 2) bytes[at] = static_cast<char>(random());
+      if (kind > 2) bytes[at] = static_cast<char>(bytes[at] ^ (2 << random() % 5));
+    }
+    ASSERT_NO_THROW(++fates[fate_of(bytes)]) << "trial " << trial;
+  }
+  for (const Fate fate : {Fate::kMalformed, Fate::kRefused, Fate::kAccepted}) EXPECT_GT(fates[fate], 50);
+}
+
+/// The first node of this op that runs on a worker.
+int find_node(const Plan& plan, std::string_view op) {
+  const auto is_it = [&](const Node& node) { return node.op == op && node.device > 0; };
+  return static_cast<int>(std::ranges::find_if(plan.program.nodes, is_it) - plan.program.nodes.begin());
+}
+
+TEST(Vet, NamesWhatIsWrongWithAPlan) {
+  const auto node = [](Plan& plan, const char* op) -> Node& { return plan.program.nodes.at(find_node(plan, op)); };
+  const auto step = [](Plan& plan, const char* op) -> Step& { return plan.steps.at(find_node(plan, op)); };
+  const auto body = [&](Plan& plan) -> Fusion& { return std::get<Fusion>(node(plan, ops::kFused).args.at(0).value); };
+  const std::vector<std::pair<const char*, std::function<void(Plan&)>>> faults{
+      {"may not run on another machine", [&](Plan& p) { node(p, "aten::mm").op = "aten::from_file"; }},
+      {"may not run on another machine", [&](Plan& p) { node(p, "aten::mm").op = "mine::mm"; }},
+      {"is unknown", [&](Plan& p) { node(p, "aten::mm").inputs[0] = 1 << 20; }},
+      {"names no operand", [&](Plan& p) { node(p, "aten::mm").set("self", Operand{-2}); }},
+      {"names no device", [&](Plan& p) { node(p, "aten::mm").device = 3; }},
+      {"streams do not match", [&](Plan& p) { std::swap(p.streams[1][0], p.streams[1][1]); }},
+      {"would wait for ever", [&](Plan& p) { step(p, ops::kFused).fences = {static_cast<int>(p.steps.size()) - 1}; }},
+      {"does not wait", [&](Plan& p) { std::ranges::for_each(p.steps, [](Step& each) { each.waits.clear(); }); }},
+      {"names no link", [&](Plan& p) { step(p, ops::kTransfer).sender = 7; }},
+      {"lacks its argument", [&](Plan& p) { node(p, ops::kTake).set("begin", 0.5); }},
+      {"reads a later one", [&](Plan& p) { body(p).formula.terms[0].operands[0] = 999; }},
+      {"unknown term", [&](Plan& p) { body(p).formula.terms[0].opcode = Opcode{200}; }},
+      {"unlike", [&](Plan& p) { p.program.values[node(p, ops::kFused).outputs[0]].shape = {1000, 7}; }},
+      {"out of range", [&](Plan& p) { p.program.values[0].shape = {INT64_MAX, 4}; }},
+      {"no permutation", [&](Plan& p) { p.program.values[0] = {DType::kFloat, {2, 2}, {1, 1}}; }},
+      {"layouts do not match", [&](Plan& p) { p.output_layouts.pop_back(); }},
+  };
+  const auto sound = sample_plan(Strategy::kData);
+  for (const auto& [complaint, damage] : faults) {
+    Plan plan = *sound;
+    damage(plan);
+    EXPECT_THAT([&] { vet(plan, sample_pool()); }, ThrowsMessage<Error>(HasSubstr(complaint)));
+  }
+}
+
+TEST(Vet, RefusesOpsThatTouchFilesOrAreNotPyTorchs) {
+  for (const char* op : {"aten::from_file", "aten::from_file.out", "aten::save", "aten::_print", "prim::PythonOp", ""})
+    EXPECT_FALSE(may_run_on_worker(op)) << op;
+  for (const char* op : {"aten::add.Tensor", "aten::native_batch_norm", "aten::mm.overload_file", "tutti::fused"})
+    EXPECT_TRUE(may_run_on_worker(op)) << op;
+}
+
+TEST(Vet, ARunMustBringWhatItsPlanNeeds) {
+  const auto plan = sample_plan(Strategy::kData);
+  Order order{.numbers = {0.5}, .first_output = 1};
+  order.inputs.resize(plan->program.inputs.size());
+  order.spared.resize(plan->input_layouts.size());
+  EXPECT_NO_THROW(vet(order, *plan, 1));
+  EXPECT_THROW(vet(order, *plan, 2), Error);
+  order.inputs.pop_back();
+  EXPECT_THROW(vet(order, *plan, 1), Error);
+}
+
+TEST(Routes, WhatOneMachineSendsTheOtherReceives) {
+  for (const Strategy strategy : kStrategies) {
+    const auto plan = sample_plan(strategy);
+    const Routes first(*plan, sample_pool(), 0);
+    const Routes second(*plan, sample_pool(), 1);
+    EXPECT_EQ(first.parcels, second.parcels);
+    EXPECT_EQ(first.parcels.empty(), strategy == Strategy::kSingle);
+    EXPECT_EQ(first.ranks.size(), strategy == Strategy::kSingle ? 1 : 2);
+    for (const int parcel : first.parcels) EXPECT_NE(first.ways[parcel], second.ways[parcel]);
+  }
+}
+
+TEST(Routes, NoMachineVotesOnTheUpdateBeforeItsProductsAreDone) {
+  const auto plan = sample_plan(Strategy::kData);
+  const Routes routes(*plan, sample_pool(), 0);
+  ASSERT_FALSE(routes.ballots.empty());
+  for (int device = 0; device < 3; ++device) {
+    const std::vector<int>& stream = plan->streams[device];
+    for (size_t step = routes.ballots.back().counts[device]; step < stream.size(); ++step)
+      EXPECT_FALSE(is_heavy(plan->program.nodes[stream[step]].work));
+  }
+}
+
+Machine two_machines(double bytes_per_second) {
+  Machine machine = Machine::of_cpus(2);
+  machine.shared_memory = false;
+  machine.devices[1].rank = 1;
+  for (const auto& [from, to] : {std::pair{kHost, 1}, {0, 1}, {1, 0}}) machine.link(from, to) = {bytes_per_second, 5e-5};
+  return machine;
+}
+
+TEST(Search, PrefersAPipelineToSendingAllGradientsOverASlowNetwork) {
+  const SyntheticStep step({.blocks = 8, .rows = 1024, .width = 512});
+  EXPECT_EQ(Planner().plan(step.on(two_machines(1e10))).strategy, Strategy::kData);
+  EXPECT_EQ(Planner().plan(step.on(two_machines(3e7))).strategy, Strategy::kPipeline);
+}
+
+}  // namespace
+}  // namespace tutti::wire
