@@ -4,6 +4,7 @@
 #include <torch/csrc/Generator.h>
 
 #include <torch/csrc/utils/pybind.h>
+#include "backend/forecast.h"
 #include "backend/generator.h"
 #include "backend/hooks.h"
 #include "machine_bindings.h"
@@ -47,6 +48,18 @@ py::dict machine_facts() {
   return py::dict("devices"_a = devices, "links"_a = links, "iommu"_a = facts.iommu);
 }
 
+using PoolFigures = std::tuple<int, int64_t, double, double, double, double, double>;
+
+std::vector<std::pair<double, std::string>> forecast(const py::function& step,
+                                                     const std::vector<PoolFigures>& figures) {
+  std::vector<tutti::ImaginedPool> pools;
+  pools.reserve(figures.size());
+  for (const PoolFigures& each : figures) pools.push_back(std::make_from_tuple<tutti::ImaginedPool>(each));
+  std::vector<std::pair<double, std::string>> predictions;
+  for (const auto& [seconds, plan] : tutti::forecast([&] { step(); }, pools)) predictions.emplace_back(seconds, plan);
+  return predictions;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
@@ -71,6 +84,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("report", [](const std::string& path) { tutti::report(path); });
   m.def("trace", [](const std::string& path) { tutti::trace(path); });
   m.def("machine_facts", machine_facts);
+  m.def("forecast", forecast);
   m.def("device_names", tutti::device_names);
   m.def("stats", stats);
   m.def("reset_stats", tutti::reset_stats);

@@ -102,15 +102,24 @@ std::optional<ViewPath> path_to(const at::TensorBase& tensor, const Value& base)
   return decode_view(base.type->numel(), span_of(tensor.sizes()), span_of(tensor.strides()), tensor.storage_offset());
 }
 
+/// Whether the tensor is contiguous, begins its storage and has this type. That is the usual case, and is found without
+/// making the tensor's own type, which allocates.
+bool is_plainly(const at::TensorBase& tensor, const Type& type) {
+  return type.dense && type.order.empty() && tensor.storage_offset() == 0 && tensor.is_contiguous() &&
+         tensor.scalar_type() == to_aten(type.dtype) && tensor.sizes() == type.shape && tensor.numel() > 0;
+}
+
 ValueRef read_stored(Recording& recording, const at::TensorBase& tensor) {
-  const Type type = type_of(tensor);
   const ValueRef& held = cell_of(tensor.storage()).value;
+  if (held && held->resident && held->parameter == nullptr && is_parameter(tensor) && tensor.numel() > 0)
+    held->parameter = tensor.storage().data();
+  if (held && is_plainly(tensor, *held->type)) return held;
+  const Type type = type_of(tensor);
   if (type.numel() == 0 || !held) {
     ValueRef zeros = constant(recording, type, int64_t{0});
     return type.dense ? zeros
                       : recording.emit(ops::kExpand, {{"self", Operand{0}}, {"size", type.shape}}, {zeros}, type);
   }
-  if (held->resident && held->parameter == nullptr && is_parameter(tensor)) held->parameter = tensor.storage().data();
   if (tensor.storage_offset() == 0 && *held->type == type) return held;
 
   ValueRef base = contents(recording, tensor);
@@ -139,6 +148,12 @@ ValueRef with_bits(Recording& recording, const at::TensorBase& tensor, ValueRef 
   if (tensor.is_conj()) apply("aten::_conj_physical");
   if (tensor.is_neg()) apply("aten::neg");
   return value;
+}
+
+std::shared_ptr<const Type> dense_type_of(const at::TensorBase& tensor) {
+  Type type = type_of(tensor);
+  type.dense = true;
+  return std::make_shared<const Type>(std::move(type));
 }
 
 ValueRef convert(Recording& recording, ValueRef value, const Type& to) {
@@ -212,8 +227,9 @@ void pin(Recording& recording, const at::TensorBase& tensor, int device) {
 
 void write(Recording& recording, const at::TensorBase& tensor, ValueRef value, bool computed) {
   if (tensor.numel() == 0) return;
-  Type type = type_of(tensor);
-  type.dense = true;
+  // Held, since `value` changes.
+  const std::shared_ptr<const Type> wanted = is_plainly(tensor, *value->type) ? value->type : dense_type_of(tensor);
+  const Type& type = *wanted;
   const bool whole = fills_storage(tensor);
   if (value->type->shape != type.shape) value = ViewChain(recording, std::move(value)).expand(type.shape).end();
   // Two storages may share a value, unless it is still pending and so may fall back to what one of them held.

@@ -6,6 +6,8 @@
 #include <utility>
 #include "tutti/error.h"
 
+#include "backend/forecast.h"
+
 namespace tutti {
 namespace {
 
@@ -210,6 +212,7 @@ class Batch {
 
 bool launch(std::vector<PendingOp> ops, Pool& pool, const Config& config) {
   Batch batch(std::move(ops), pool, config);
+  if (std::vector<Problem>* problems = problems_wanted()) problems->push_back(batch.problem());
   std::shared_ptr<const Program> program;
   FailureRef refusal;
   try {

@@ -9,8 +9,8 @@
 namespace tutti {
 
 /// Plans the ops, or finds their plan, and queues them. Their results that anyone still holds become resident.
-/// Needs the recorder's lock, and does not wait. Returns false if there is no plan. The run that says why is queued all
-/// the same, so that what the ops would have replaced is kept.
+/// Needs the recorder's lock, and waits for no worker. Returns false if there is no plan. The run that says why is
+/// queued all the same, so that what the ops would have replaced is kept.
 bool launch(std::vector<PendingOp> ops, Pool& pool, const Config& config);
 
 }  // namespace tutti

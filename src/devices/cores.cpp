@@ -1,6 +1,7 @@
 #include "devices/cores.h"
 
 #include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -64,22 +65,48 @@ std::vector<int> allowed_cpus() {
   return cpus;
 }
 
-/// Pins each member of the calling thread's team: OpenMP may place them itself, whatever mask they inherit.
-void pin_team(const std::vector<int>& cpus) {
+CpuMask mask_of(const std::vector<int>& cpus) {
   CpuMask mask{};
   for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
-  // A sandbox may refuse, which costs only speed.
-  at::parallel_for(0, at::get_num_threads(), 1,
-                   [&](int64_t, int64_t) { sched_setaffinity(0, sizeof(mask), mask.data()); });
+  return mask;
+}
+
+/// A sandbox may refuse, which costs only speed.
+void pin_thread(const CpuMask& mask) { sched_setaffinity(0, sizeof(mask), mask.data()); }
+
+/// Pins each member of the calling thread's team: OpenMP may place them itself, whatever mask they inherit.
+void pin_team(const std::vector<int>& cpus) {
+  at::parallel_for(0, at::get_num_threads(), 1, [mask = mask_of(cpus)](int64_t, int64_t) { pin_thread(mask); });
+}
+
+/// MKL prefers MKL_NUM_THREADS and torch.set_num_threads to OpenMP's count. Returns the thread's earlier setting.
+int set_blas_threads(int threads) {
+  return MKL_Set_Num_Threads_Local != nullptr ? MKL_Set_Num_Threads_Local(threads) : 0;
 }
 
 }  // namespace
 
 std::vector<CoreGroup> core_groups(int devices) { return divide_cores(read_cpu_limits("/", allowed_cpus()), devices); }
 
-SerialScope::SerialScope() : threads_(at::get_num_threads()) { omp_set_num_threads(1); }
+ThreadScope::ThreadScope(int threads) : threads_(at::get_num_threads()), blas_threads_(set_blas_threads(threads)) {
+  omp_set_num_threads(threads);
+}
 
-SerialScope::~SerialScope() { omp_set_num_threads(threads_); }
+ThreadScope::~ThreadScope() {
+  omp_set_num_threads(threads_);
+  set_blas_threads(blas_threads_);
+}
+
+void on_all_cores(c10::function_ref<void()> work) {
+  static const int cores = core_groups(1).front().threads;
+  CpuMask own{};
+  if (sched_getaffinity(0, sizeof(own), own.data()) != 0) return work();
+  // The threads that its team gains inherit this.
+  pin_thread(mask_of(allowed_cpus()));
+  const auto restore = c10::make_scope_exit([&] { pin_thread(own); });
+  const ThreadScope threads(cores);
+  work();
+}
 
 void adopt_cores(const CoreGroup& group) {
   // ATen gives a thread the process-wide count at its first parallel op, which would undo ours, so get that over with.
@@ -87,9 +114,13 @@ void adopt_cores(const CoreGroup& group) {
   at::get_num_threads();
   at::internal::lazy_init_num_threads();
 
+  // After a script's own parallel op, OpenMP's threads spin for milliseconds on the cores that the workers need. GNU's
+  // runtime stops that once it has more threads than there are cores. So each worker keeps a team, if only asleep.
+  omp_set_num_threads(std::max(group.threads, 2));
+  pin_team(allowed_cpus());
+
   omp_set_num_threads(group.threads);
-  // MKL prefers MKL_NUM_THREADS and torch.set_num_threads to OpenMP's count.
-  if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(group.threads);
+  set_blas_threads(group.threads);
   // Without cores of its own, it must still not inherit the single place of a main thread that OpenMP has bound.
   pin_team(group.cpus.empty() ? allowed_cpus() : group.cpus);
 }

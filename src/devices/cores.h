@@ -1,6 +1,8 @@
 // Which cores this process may use, and how CPU devices share them.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <vector>
 
 namespace tutti {
@@ -19,17 +21,25 @@ std::vector<CoreGroup> core_groups(int devices);
 /// Other threads keep their own counts.
 void adopt_cores(const CoreGroup& group);
 
-/// While one lives, its thread's ATen calls use no other thread. After a parallel copy the idle members of the team
-/// spin for milliseconds, on cores that the workers need.
-class SerialScope {
+/// While one lives, its thread's ATen calls use so many threads.
+class ThreadScope {
  public:
-  SerialScope();
-  ~SerialScope();
-  SerialScope(const SerialScope&) = delete;
-  SerialScope& operator=(const SerialScope&) = delete;
+  explicit ThreadScope(int threads);
+  ~ThreadScope();
+  ThreadScope(const ThreadScope&) = delete;
+  ThreadScope& operator=(const ThreadScope&) = delete;
 
  private:
   int threads_;
+  int blas_threads_;
 };
+
+/// For copies on a user's thread, whose team would otherwise take cores from the workers.
+struct SerialScope : ThreadScope {
+  SerialScope() : ThreadScope(1) {}
+};
+
+/// Runs `work` with a thread for each usable core, from a thread that has adopted only some of them.
+void on_all_cores(c10::function_ref<void()> work);
 
 }  // namespace tutti

@@ -26,6 +26,11 @@ class CpuDevice final : public Device {
     work();
   }
 
+  void stand_in(c10::function_ref<void()> work) override {
+    const ThreadScope threads(cores_.threads);
+    visit(work);
+  }
+
   std::optional<c10::Stream> stream() const override { return std::nullopt; }
 
   c10::Allocator* pinned_allocator() const override { return c10::GetCPUAllocator(); }

@@ -31,6 +31,9 @@ class Device {
   /// Runs `work` on the calling thread, whichever that is, with the device's memory and stream as the current ones.
   virtual void visit(c10::function_ref<void()> work) = 0;
 
+  /// As `visit`, but kernels also have as many threads as on its worker, and so give the same bits.
+  virtual void stand_in(c10::function_ref<void()> work) { visit(work); }
+
   /// Host memory that its copies need not wait for.
   virtual c10::Allocator* pinned_allocator() const = 0;
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "kernels/crew.h"
 #include "kernels/program.h"
 #include "kernels/tile_ops.h"
 
@@ -24,6 +25,9 @@ constexpr int64_t kPrefetchBytes = 2048;
 constexpr int64_t kLeastPrefetchedBytes = int64_t{64} << 10;
 /// Elements times steps that pay for waking a thread, as in ATen.
 constexpr int64_t kGrain = 32768;
+/// So many of those pay for handing a part to another device, and for cutting one off in case a device falls idle.
+constexpr int64_t kLeastPartGrains = 32;
+constexpr int64_t kUsualPartGrains = 256;
 
 /// Runs a program over a range of elements, on one thread.
 template <typename T>
@@ -114,8 +118,13 @@ void run_program(const Program& program, const TileOps& ops, int64_t elements) {
 
   // Threads take whole cache lines, so that they share none and their vectors stay aligned.
   constexpr int64_t kLine = kLineBytes / sizeof(T);
-  at::parallel_for(0, at::divup(elements, kLine), at::divup(kGrain, steps * kLine),
-                   [&](int64_t first, int64_t last) { run_range(first * kLine, std::min(last * kLine, elements)); });
+  const int64_t grain = at::divup(kGrain, steps * kLine);
+  Crew::offer(at::divup(elements, kLine), kLeastPartGrains * grain, kUsualPartGrains * grain,
+              [&](int64_t begin, int64_t end) {
+                at::parallel_for(begin, end, grain, [&](int64_t first, int64_t last) {
+                  run_range(first * kLine, std::min(last * kLine, elements));
+                });
+              });
 }
 
 }  // namespace

@@ -1,10 +1,11 @@
-// Says when tutti's products, convolutions and attention pay, and shares each among the intra-op threads.
+// Says when tutti's products, convolutions and attention pay, and shares each among threads.
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
 
 #include "kernels/attention.h"
+#include "kernels/crew.h"
 #include "kernels/matmul.h"
 #include "kernels/winograd.h"
 
@@ -14,23 +15,46 @@ namespace {
 /// Threads take whole bands of rows, columns, tiles or channels, which are whole tiles of the inner loop.
 constexpr int64_t kRowBand = 48;
 constexpr int64_t kColumnBand = 64;
+/// The arithmetic of a part that is cut for an idle worker, which must repay waking it, and of one that is cut in case.
+constexpr double kLeastPartFlops = 1.5e7;
+constexpr double kUsualPartFlops = 1.5e8;
+/// Each part packs or transforms the other operand again, which so many rows or columns make negligible.
+constexpr int64_t kLongPart = 512;
 
-/// Gives each thread a range of `length`, of which `cut` makes a task. Working memory is taken on the calling thread,
-/// and so from its device's arena.
+/// The dimension along which a task is shared.
+struct Length {
+  int64_t size;
+  int64_t band;
+  double flops;
+  int64_t usual = kLongPart;
+};
+
+/// Shares a task among the crew, and each part among its device's threads. `cut` makes the task of a range.
 template <typename Task, typename Cut>
-void share(const Serial<Task>& kernel, int64_t length, int64_t band, Cut cut) {
-  const int64_t bands = at::divup(length, band);
-  const int64_t threads = std::min<int64_t>(at::get_num_threads(), bands);
-  const auto task_of = [&](int64_t thread) {
-    const int64_t first = bands * thread / threads * band;
-    return cut(first, std::min(bands * (thread + 1) / threads * band, length) - first);
+void share(const Serial<Task>& kernel, const Length& length, Cut cut) {
+  const int64_t bands = at::divup(length.size, length.band);
+  const auto bands_for = [&](double flops) {
+    return static_cast<int64_t>(flops / length.flops * static_cast<double>(bands)) + 1;
   };
-  int64_t floats = 0;
-  for (int64_t thread = 0; thread < threads; ++thread) floats = std::max(floats, kernel.scratch_for(task_of(thread)));
-  const c10::DataPtr scratch = c10::GetCPUAllocator()->allocate(threads * floats * sizeof(float));
-  at::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) kernel.run(task_of(i), static_cast<float*>(scratch.get()) + i * floats);
+  const int64_t usual = std::max(bands_for(kUsualPartFlops), length.usual / length.band) * at::get_num_threads();
+  Crew::offer(bands, bands_for(kLeastPartFlops), usual, [&](int64_t begin, int64_t end) {
+    const int64_t threads = std::min<int64_t>(at::get_num_threads(), end - begin);
+    const auto start_of = [&](int64_t thread) {
+      return std::min((begin + (end - begin) * thread / threads) * length.band, length.size);
+    };
+    const auto task_of = [&](int64_t thread) { return cut(start_of(thread), start_of(thread + 1) - start_of(thread)); };
+    int64_t floats = 0;
+    for (int64_t thread = 0; thread < threads; ++thread) floats = std::max(floats, kernel.scratch_for(task_of(thread)));
+    // Taken on this thread, and so from its device's arena.
+    const c10::DataPtr scratch = c10::GetCPUAllocator()->allocate(threads * floats * sizeof(float));
+    at::parallel_for(0, threads, 1, [&](int64_t first, int64_t last) {
+      for (int64_t i = first; i < last; ++i) kernel.run(task_of(i), static_cast<float*>(scratch.get()) + i * floats);
+    });
   });
+}
+
+double flops_of(const Convolution& whole) {
+  return 32 * static_cast<double>(whole.tiles) * static_cast<double>(whole.input.channels * whole.output.channels);
 }
 
 Convolution with_all_tiles(Convolution convolution) {
@@ -66,8 +90,10 @@ bool worth_multiplying(const Product& product) {
 }
 
 void multiply(const Product& product, Isa isa) {
+  const double flops = 2 * static_cast<double>(product.rows * product.columns) * static_cast<double>(product.depth);
   const bool by_rows = product.rows > product.columns;
-  share(TUTTI_OF_ISA(isa, kProduct), by_rows ? product.rows : product.columns, by_rows ? kRowBand : kColumnBand,
+  share(TUTTI_OF_ISA(isa, kProduct),
+        by_rows ? Length{product.rows, kRowBand, flops} : Length{product.columns, kColumnBand, flops},
         [&](int64_t first, int64_t count) {
           Product part = product;
           if (by_rows) {
@@ -92,7 +118,9 @@ bool worth_transforming(int64_t inputs, int64_t outputs, int64_t pixels) {
 void convolve(const Convolution& convolution, Isa isa) {
   const Convolution whole = with_all_tiles(convolution);
   const bool by_tiles = whole.tiles > whole.output.channels;
-  share(TUTTI_OF_ISA(isa, kConvolve), by_tiles ? whole.tiles : whole.output.channels, by_tiles ? kRowBand : kColumnBand,
+  share(TUTTI_OF_ISA(isa, kConvolve),
+        by_tiles ? Length{whole.tiles, kRowBand, flops_of(whole)}
+                 : Length{whole.output.channels, kColumnBand, flops_of(whole)},
         [&](int64_t first, int64_t count) {
           if (!by_tiles) return some_outputs(whole, first, count);
           Convolution part = whole;
@@ -104,12 +132,15 @@ void convolve(const Convolution& convolution, Isa isa) {
 
 void correlate(const Convolution& convolution, Isa isa) {
   const Convolution whole = with_all_tiles(convolution);
-  share(TUTTI_OF_ISA(isa, kCorrelate), whole.output.channels, kColumnBand / 4,
+  share(TUTTI_OF_ISA(isa, kCorrelate), {whole.output.channels, kColumnBand / 4, flops_of(whole)},
         [&](int64_t first, int64_t count) { return some_outputs(whole, first, count); });
 }
 
 void attend(std::span<const Attention> heads, Isa isa) {
-  share(TUTTI_OF_ISA(isa, kAttention), std::ssize(heads), 1,
+  const Attention& head = heads.front();
+  const double flops =
+      4 * static_cast<double>(std::ssize(heads) * head.features) * static_cast<double>(head.queries * head.keys);
+  share(TUTTI_OF_ISA(isa, kAttention), {std::ssize(heads), 1, flops, 1},
         [&](int64_t first, int64_t count) { return Heads{&heads[first], count}; });
 }
 

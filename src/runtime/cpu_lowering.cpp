@@ -122,12 +122,23 @@ Shortcut shortcut_for(const Node& node) {
   return found == kShortcuts.end() || node.work == Work::kUnruled ? nullptr : found->second;
 }
 
+/// ATen's kernels share nothing smaller among threads.
+bool is_large(const Graph& program, const Node& node) {
+  constexpr int64_t kGrain = 32768;
+  const auto large = [&](ValueId value) { return value != kNoValue && program.values[value].numel() >= kGrain; };
+  return std::ranges::any_of(node.inputs, large) || std::ranges::any_of(node.outputs, large);
+}
+
 }  // namespace
 
-Kernel cpu_kernel(const Graph& program, const Node& node) {
+Kernel cpu_kernel(const Graph& program, const Node& node, const Machine& machine) {
   if (node.op == ops::kFused)
     return fused_kernel(std::get<Fusion>(*node.find("body")), program.values[node.outputs.front()]);
   Kernel stock = dispatched_kernel(program, node);
+  // It cannot be split, so the other devices would only wait for it.
+  if (node.work == Work::kUnruled && machine.shared_memory && machine.size() > 1 && is_large(program, node)) {
+    return [stock = std::move(stock)](const Frame& frame) { on_all_cores([&] { stock(frame); }); };
+  }
   const Shortcut shortcut = shortcut_for(node);
   if (shortcut == nullptr) return stock;
   return [&program, &node, shortcut, stock = std::move(stock)](const Frame& frame) {

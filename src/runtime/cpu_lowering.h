@@ -6,6 +6,6 @@
 namespace tutti {
 
 /// For any node but a view or a scatter: tutti's own kernel where that is faster, and otherwise ATen's.
-Kernel cpu_kernel(const Graph& program, const Node& node);
+Kernel cpu_kernel(const Graph& program, const Node& node, const Machine& machine);
 
 }  // namespace tutti

@@ -37,6 +37,8 @@ struct Executor::State {
   int workers_done = 0;
   /// The first run's outputs are being made ready, and its failure is not yet known.
   bool finishing = false;
+  /// The first run is being done by the thread that submitted it.
+  bool on_caller = false;
   bool stopping = false;
   /// The progress at which a wait last timed out.
   std::optional<std::pair<int64_t, int64_t>> stuck_at;
@@ -51,9 +53,10 @@ struct Executor::State {
   void work(int index) {
     const PlainDispatch plain;
     std::unique_lock lock(mutex);
-    for (int64_t next = 0;; ++next) {
-      work_ready.wait(lock, [&] { return queue.empty() ? stopping : runs_over == next; });
+    for (int64_t next = 0;;) {
+      work_ready.wait(lock, [&] { return queue.empty() ? stopping : runs_over >= next && !on_caller; });
       if (queue.empty()) return;
+      next = runs_over + 1;
       Run& run = *queue.front();
       const FailureRef earlier = failure;
       lock.unlock();
@@ -102,7 +105,7 @@ struct Executor::State {
     queue.pop_front();
     ++runs_over;
     workers_done = 0;
-    finishing = false;
+    finishing = on_caller = false;
     if (!queue.empty() || stopping) work_ready.notify_all();
     run_over.notify_all();
   }
@@ -137,14 +140,21 @@ Executor::~Executor() {
 }
 
 void Executor::submit(std::shared_ptr<const Program> program, Launch launch) {
-  auto run = std::make_unique<Run>(std::move(program), std::move(launch), state_->hardware);
-  bool was_idle = false;
-  {
-    const std::scoped_lock lock(state_->mutex);
-    was_idle = state_->queue.empty();
-    state_->queue.push_back(std::move(run));
-  }
-  if (was_idle) state_->work_ready.notify_all();
+  State& state = *state_;
+  const bool is_slight = program && program->is_slight;
+  auto run = std::make_unique<Run>(std::move(program), std::move(launch), state.hardware);
+  Run& own = *run;
+  std::unique_lock lock(state.mutex);
+  state.queue.push_back(std::move(run));
+  if (state.queue.size() > 1) return;
+  state.on_caller = is_slight;
+  const FailureRef earlier = state.failure;
+  lock.unlock();
+  if (!is_slight) return state.work_ready.notify_all();
+  const PlainDispatch plain;
+  own.execute_alone(earlier);
+  lock.lock();
+  state.finish(own, lock);
 }
 
 void Executor::wait(c10::function_ref<bool()> over, double timeout) const {

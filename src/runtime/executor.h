@@ -28,7 +28,8 @@ class Executor {
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  /// Returns at once. `program` is null if the launch has been refused.
+  /// Waits for no other run. If there is none and this one is slight, the calling thread does it.
+  /// `program` is null if the launch has been refused.
   void submit(std::shared_ptr<const Program> program, Launch launch);
 
   /// Until `resident` is ready and the run that makes it is over.

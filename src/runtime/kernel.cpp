@@ -125,7 +125,8 @@ Kernel kernel_for(const Graph& program, const Node& node, const Machine& machine
     return [&node](const Frame& frame) { frame.outputs[0] = window_of(node, frame.inputs[0], frame.numbers); };
   }
   if (node.op == ops::kScatter) return [&node](const Frame& frame) { scatter(node, frame); };
-  return machine.devices[node.device].accelerator ? accelerator_kernel(program, node) : cpu_kernel(program, node);
+  return machine.devices[node.device].accelerator ? accelerator_kernel(program, node)
+                                                  : cpu_kernel(program, node, machine);
 }
 
 }  // namespace tutti

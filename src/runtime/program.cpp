@@ -5,6 +5,11 @@
 #include "wire/routes.h"
 
 namespace tutti {
+namespace {
+
+constexpr double kSlightSeconds = 1.5e-4;
+
+}  // namespace
 
 Program::Program(Plan planned, const Machine& machine, int rank)
     : plan(std::move(planned)),
@@ -25,6 +30,12 @@ Program::Program(Plan planned, const Machine& machine, int rank)
     best = std::max(best, {graph.values[node.outputs.front()].bytes(), -n});
   }
   for (const ValueId output : graph.outputs) ++uses[output];
+  for (const std::vector<int>& stream : plan.streams) working_devices += stream.empty() ? 0 : 1;
+  double seconds = 0;
+  for (const Forecast::Device& device : plan.forecast.devices) seconds += device.busy_seconds;
+  // An op without a rule may take any time, and only a wait for a worker can be interrupted.
+  is_slight = machine.shared_memory && seconds < kSlightSeconds &&
+              std::ranges::count(graph.nodes, Work::kUnruled, &Node::work) == 0;
   if (machine.ranks() > 1) routes = std::make_shared<const Routes>(plan, machine, rank);
   for (const auto& [link, best] : largest) {
     if (best.first > 0) sampled.push_back(-best.second);

@@ -30,6 +30,10 @@ struct Program {
   std::vector<int> input_of;
   /// The largest transfer on each link between two devices, by which every run checks that link.
   std::vector<int> sampled;
+  /// How many devices have any node.
+  int working_devices = 0;
+  /// It is for CPU devices, and takes less time than handing it to their workers and hearing back.
+  bool is_slight = false;
   /// What passes between machines. Null for a pool of one.
   std::shared_ptr<const Routes> routes;
   /// For each machine that has been sent the plan, what it is called there. Only the run whose turn it is uses this.

@@ -3,15 +3,12 @@
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "runtime/remote/exchange.h"
 
 namespace tutti {
 namespace {
 
-/// Most waits within a run are shorter than going to sleep and being woken.
-constexpr auto kSpin = std::chrono::microseconds(200);
 /// An accelerator's stream gets a fence at least this often, so that a stall or a late error can be placed.
 constexpr int kStepsBetweenFences = 16;
 /// How often its worker looks which of them have been passed.
@@ -133,14 +130,7 @@ void Run::wait(const Step::Wait& until, Lane& lane) {
   const auto reached = [&] { return lanes_[until.device].done >= until.count; };
   if (reached()) return;
   lane.waits_for = until.device;
-  const auto start = Clock::now();
-  while (!reached() && Clock::now() - start < kSpin) std::this_thread::yield();
-  if (!reached()) {
-    std::unique_lock lock(mutex_);
-    ++sleepers_;
-    progressed_.wait(lock, reached);
-    --sleepers_;
-  }
+  crew_.help_until(reached);
   lane.waits_for = -1;
 }
 
@@ -246,10 +236,7 @@ void Run::take_step(int device) {
                           std::chrono::duration<double>(end - start_).count()};
   lane.busy_seconds += std::chrono::duration<double>(end - begin).count();
   ++lane.done;
-  if (sleepers_ > 0 && step.awaited) {
-    const std::scoped_lock lock(mutex_);
-    progressed_.notify_all();
-  }
+  if (step.awaited) crew_.wake();
 }
 
 void Run::prefetch(int device) {
@@ -267,6 +254,27 @@ void Run::prefetch(int device) {
   }
 }
 
+/// A device that the plan leaves out stays out.
+void Run::work_in_crew(int device) {
+  const std::vector<int>& stream = plan().streams[device];
+  if (stream.empty()) return;
+  std::optional<kernels::Crew::Membership> membership;
+  if (program_->working_devices > 1) membership.emplace(crew_);
+  while (lanes_[device].done < std::ssize(stream)) take_step(device);
+  ++devices_finished_;
+  crew_.wake();
+  crew_.help_until([&] { return devices_finished_ == program_->working_devices; });
+}
+
+void Run::execute_alone(const FailureRef& earlier) {
+  hardware_->device(0).stand_in([&] {
+    bind(earlier);
+    for (const Node& node : plan().program.nodes) {
+      if (node.device != kHost) hardware_->device(node.device).visit([&] { take_step(node.device); });
+    }
+  });
+}
+
 void Run::execute(int device, const FailureRef& earlier) {
   if (!program_) return;
   std::call_once(bound_, [&] {
@@ -276,8 +284,8 @@ void Run::execute(int device, const FailureRef& earlier) {
   if (exchange_) across([&] { begin_lane(device); });
   Lane& lane = lanes_[device];
   const std::vector<int>& stream = plan().streams[device];
+  if (shared_memory_) return work_in_crew(device);
   while (lane.done < std::ssize(stream)) take_step(device);
-  if (shared_memory_) return;
   try {
     const Device& own = hardware_->device(device);
     for (const int index : plan().unawaited[device]) own.await(marks_[index].done);

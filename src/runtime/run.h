@@ -3,12 +3,12 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include "kernels/crew.h"
 #include "observe/step_record.h"
 #include "runtime/program.h"
 #include "tutti/stats.h"
@@ -31,9 +31,12 @@ class Run {
   /// A worker may call this once the run before has been queued on its device, to start the first uploads beside it.
   void prefetch(int device);
 
-  /// Called by the worker of each of this machine's devices, once all earlier runs have finished. With `earlier`, updates are dropped.
-  /// On an accelerator it only queues the work.
+  /// Called by the worker of each of this machine's devices, once all earlier runs have finished. With `earlier`,
+  /// updates are dropped. On an accelerator it only queues the work.
   void execute(int device, const FailureRef& earlier);
+
+  /// In place of all that, one thread of any kind may do the work of a program that is slight.
+  void execute_alone(const FailureRef& earlier);
 
   /// Whether what `execute` has queued is over, after waiting up to `seconds` for that.
   bool drain(int device, double seconds);
@@ -102,6 +105,7 @@ class Run {
   void bind(const FailureRef& earlier);
   void bind_input(size_t index, std::span<const ValueId> parts, bool is_fallback);
   void note_moving(std::shared_ptr<Resident> resident);
+  void work_in_crew(int device);
   void take_step(int device);
   void wait(const Step::Wait& until, Lane& lane);
   bool overwrites_for_good(int index) const;
@@ -171,9 +175,9 @@ class Run {
   std::atomic<bool> abandoned_ = false;
   std::atomic<int> inputs_bound_ = 0;
   std::atomic<bool> failed_ = false;
-  std::atomic<int> sleepers_ = 0;
+  std::atomic<int> devices_finished_ = 0;
+  kernels::Crew crew_;
   std::mutex mutex_;
-  std::condition_variable progressed_;
   FailureRef failure_;
   int failed_node_ = -1;
   /// What the driver said when the first device failed.
