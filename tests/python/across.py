@@ -17,6 +17,8 @@ from cluster import answer
 from parity import assert_matches_cpu, on_cpu, shares
 from workloads import WORKLOADS, mlp
 
+TWO_LAYERS = ("wide_autoencoder", "shared_head")
+
 
 def machine_of(device):
     return device["name"].partition("/")[0]
@@ -46,9 +48,9 @@ def job_matches(name, strategy):
         return
     assert tutti.stats()["strategy"] == strategy
     working = sum(share > 0 for share in shares())
-    # Each of these jobs' steps has only two layers to deal out.
-    stages = 2 if strategy == "pipeline" and name in ("wide_autoencoder", "shared_head") else len(shares())
-    assert working >= stages, shares()
+    # These have only two layers, or two columns, to deal out.
+    is_narrow = (name, strategy) == ("shared_head", "tensor") or (name in TWO_LAYERS and strategy == "pipeline")
+    assert working >= (2 if is_narrow else len(shares())), shares()
 
 
 def full_size_job_matches(name, strategy):
@@ -89,7 +91,8 @@ def a_bad_label_on_any_machine_drops_the_update_on_all(strategy):
 
         def step(ids, labels):
             adam.zero_grad()
-            F.cross_entropy(model(ids.to(device)), labels.to(device)).backward()
+            loss = F.cross_entropy(model(ids.to(device)), labels.to(device))
+            loss.backward()
             adam.step()
             tutti.synchronize()
 
@@ -103,7 +106,7 @@ def a_bad_label_on_any_machine_drops_the_update_on_all(strategy):
                 assert type(caught.value) is tutti.Error
                 # The host's counters are not rewound.
                 for state in adam.state.values():
-                    state["step"] -= 1
+                    state["step"].fill_(3)
         step(ids, labels)
         return model.state_dict(), [state["exp_avg"] for state in adam.state.values()]
 
