@@ -107,7 +107,10 @@ def main() -> None:
     if args.role:
         torch.set_num_threads(1)
         if args.role == "ddp":
+            # As tutti does for its own: Gloo's thread then doesn't interrupt the one whose core it shares.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             dist.init_process_group("gloo")
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
         return answer(Trainer())
     if len(os.sched_getaffinity(0)) < 2:
         return print("Two machines take two cores, and there is only one.")

@@ -86,6 +86,40 @@ def _compare_versions(store: Any, rank: int, size: int) -> None:
             )
 
 
+@contextlib.contextmanager
+def threads_that_wait_their_turn() -> Iterator[None]:
+    """Those that start meanwhile don't interrupt another on its core. Gloo's would, to spin on a lock that it holds."""
+    is_ordinary = os.sched_getscheduler(0) == os.SCHED_OTHER
+
+    def schedule(policy: int) -> None:
+        with contextlib.suppress(OSError):  # a sandbox may refuse, which costs only speed
+            if is_ordinary:
+                os.sched_setscheduler(0, policy, os.sched_param(0))
+
+    schedule(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        schedule(os.SCHED_OTHER)
+
+
+def _direct_backends(store: Any) -> tuple[str, Callable[[str, int, int], Any] | None]:
+    """A type of device, and what makes a backend for each device of that type."""
+    distributed: Any = torch.distributed
+    if not distributed.is_nccl_available():
+        return "cuda", None
+    # NCCL waits in the store, which would hold up the heartbeats on a shared connection.
+    spare = store.clone()
+
+    def make(name: str, rank: int, size: int) -> Any:
+        options = distributed.ProcessGroupNCCL.Options()
+        # Its watchdog would abort the process. The heartbeats say when to give up.
+        options._timeout = timedelta(days=20)
+        return distributed.ProcessGroupNCCL(distributed.PrefixStore(name, spare.clone()), rank, size, options)
+
+    return "cuda", make
+
+
 def _join() -> None:
     if os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
         raise Error("tutti: one process drives all the devices of a machine. Give torchrun --nproc-per-node 1.")
@@ -97,7 +131,8 @@ def _join() -> None:
             store, rank, size = next(torch.distributed.rendezvous("env://", timeout=timeout))
             store = _fresh_part_of(store, rank, size)
             _compare_versions(store, rank, size)
-            gloo = torch.distributed.ProcessGroupGloo(torch.distributed.PrefixStore("gloo", store), rank, size, timeout)
+            with threads_that_wait_their_turn():
+                gloo = torch.distributed.ProcessGroupGloo(torch.distributed.PrefixStore("gloo", store), rank, size, timeout)
         except Error:
             raise
         except (RuntimeError, ValueError) as error:
@@ -105,7 +140,7 @@ def _join() -> None:
                 f"tutti: the machines could not connect: {str(error).splitlines()[0].rstrip('.')}. Check that they "
                 "reach each other, and name the network with GLOO_SOCKET_IFNAME."
             ) from None
-        _C.join_machines(store, gloo)
+        _C.join_machines(store, gloo, *_direct_backends(store))
     for name in _HIDDEN:
         os.environ.pop(name, None)
 

@@ -23,11 +23,13 @@ std::atomic<const Joined*> joined = nullptr;
 
 }  // namespace
 
-void join_machines(const c10::intrusive_ptr<c10d::Store>& store, const c10::intrusive_ptr<c10d::Backend>& backend) {
+void join_machines(const c10::intrusive_ptr<c10d::Store>& store, const c10::intrusive_ptr<c10d::Backend>& backend, const DeviceBackends& direct) {
   if (joined != nullptr) throw Error("this process has joined its machines already.");
   Joined made{Mesh::join(c10d_transport(store, backend), Config().timeout_seconds), nullptr};
   try {
-    made.mesh->set_timeout(Recorder::get().settings_before_start().timeout_seconds);
+    const Config config = Recorder::get().settings_before_start();
+    made.mesh->set_timeout(config.timeout_seconds);
+    if (config.direct_links) made.mesh->device_transports = c10d_transports(direct);
   } catch (const Error& error) {
     // The others would otherwise hear only that this machine has gone.
     made.mesh->lose(error);

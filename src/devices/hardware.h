@@ -56,6 +56,9 @@ class Hardware {
   /// One for each bad link, or for all that were not tried.
   const std::vector<std::string>& warnings() const { return warnings_; }
 
+  /// For what is found about other machines, before the pool starts.
+  void warn(std::string warning) { warnings_.push_back(std::move(warning)); }
+
   /// `cuda:1 to cuda:0`
   std::string name_of_link(int from, int to) const;
 

@@ -53,7 +53,7 @@ std::shared_ptr<Hardware> open_hardware(const Config& config, const std::shared_
     };
     try {
       const auto own = std::make_shared<Hardware>(config, note);
-      return workers ? workers->open(*own, note) : own;
+      return workers ? workers->open(own, note) : own;
     } catch (const c10::Error& error) {
       throw DeviceError("the pool could not start: " + message_of(error));
     }

@@ -202,6 +202,7 @@ void Run::take_step(int device) {
   const int position = lane.done.load(std::memory_order_relaxed);
   const int index = plan().streams[device][position];
   const Step& step = plan().steps[index];
+  if (exchange_) across([&] { send_directly(device, index); });
   for (const Step::Wait& until : step.waits) {
     if (hardware_->is_local(until.device)) wait(until, lane);
   }
@@ -286,6 +287,7 @@ void Run::execute(int device, const FailureRef& earlier) {
   const std::vector<int>& stream = plan().streams[device];
   if (shared_memory_) return work_in_crew(device);
   while (lane.done < std::ssize(stream)) take_step(device);
+  if (exchange_) across([&] { end_lane(device); });
   try {
     const Device& own = hardware_->device(device);
     for (const int index : plan().unawaited[device]) own.await(marks_[index].done);

@@ -22,7 +22,7 @@ struct Outcome;
 
 /// A node that fails leaves its outputs undefined, and so does every node that reads one. The rest still runs.
 /// run.cpp has what the workers do, run_checks.cpp the transfers and what is judged late, run_outcome.cpp what becomes
-/// of the outputs, run_watch.cpp what others may ask, and remote/run_across.cpp what several machines add.
+/// of the outputs, run_watch.cpp what others may ask, and remote/run_*.cpp what several machines add.
 class Run {
  public:
   /// `program` is null for a launch that has been refused.
@@ -85,6 +85,8 @@ class Run {
     double busy_seconds = 0;
     std::vector<int64_t> bytes_from;
     std::vector<int> unsplit;
+    /// How many of the routes' parcels it has looked at for sending directly.
+    size_t parcels_seen = 0;
   };
 
   /// Where a node stands in its device's streams. Its worker sets it before it counts the step as done.
@@ -135,7 +137,10 @@ class Run {
   void begin_lane(int device);
   void vote_if_due(int device, int count);
   void send(int parcel);
+  at::Tensor take_source(int parcel);
   void send_results(int index);
+  void send_directly(int device, int until);
+  void end_lane(int device);
   void receive(int index);
   void await_parcel(int parcel, int device);
   void await_machines(int index);

@@ -1,6 +1,7 @@
 // What the machines of a pool say to each other. It is all plain data: nothing here can carry code.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -19,8 +20,41 @@ inline constexpr int kFormat = 1;
 using Handle = int64_t;
 inline constexpr Handle kNoHandle = 0;
 
-/// Asks for the worker's own `Machine`.
+/// The worker replies with a `Description`.
 struct Describe {};
+
+struct Description {
+  Machine machine;
+  /// For each device, whether it can reach other machines' without the host.
+  std::vector<bool> direct{};
+  std::vector<std::string> warnings{};
+};
+
+/// Sets up and tries the direct links between these accelerators. The worker replies with a `Probe`.
+struct Connect {
+  struct Member {
+    int device = 0;
+    int rank = 0;
+  };
+
+  std::vector<Member> members{};
+  uint64_t seed = 0;
+  /// Of the smallest.
+  int64_t memory = 0;
+};
+
+/// The worst that was found on any link.
+struct Probe {
+  std::string fault{};
+  double latency = 0;
+  double seconds_per_byte = 0;
+
+  void add(const Probe& other) {
+    if (fault.empty()) fault = other.fault;
+    latency = std::max(latency, other.latency);
+    seconds_per_byte = std::max(seconds_per_byte, other.seconds_per_byte);
+  }
+};
 
 /// Times the link to `peer`, who gets the same command. The one that leads replies with a `LinkSpeed`.
 struct Measure {
@@ -31,6 +65,8 @@ struct Measure {
 /// The pool that later commands speak of.
 struct Open {
   Machine machine;
+  /// It uses the links of the last `Connect`.
+  bool direct = false;
 };
 
 struct Define {
@@ -83,7 +119,7 @@ struct Stop {
 };
 
 struct Command {
-  std::variant<Describe, Measure, Open, Define, Order, Put, Fetch, Stop> body;
+  std::variant<Describe, Connect, Measure, Open, Define, Order, Put, Fetch, Stop> body;
   /// These two come first.
   std::vector<Handle> freed{};
   bool resets_peaks = false;

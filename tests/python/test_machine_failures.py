@@ -165,7 +165,9 @@ def test_the_engine_itself_refuses_another_version(request):
         import torch.distributed as dist, tutti
         store, rank, size = next(dist.rendezvous("env://"))
         backend = dist.ProcessGroupGloo(store, rank, size)
-        store.set("tutti/hello/1", "tutti 0.0.0\\nelsewhere") if rank else tutti._C.join_machines(store, backend)
+        if rank == 0:
+            tutti._C.join_machines(store, backend, "cuda", None)
+        store.set("tutti/hello/1", "tutti 0.0.0\\nelsewhere")
     """
     with Cluster([sys.executable, "-c", source], [VARIABLES] * 2) as cluster:
         assert cluster.statuses(120) == [1, 0]

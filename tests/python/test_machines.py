@@ -113,7 +113,7 @@ def test_the_interface_for_cpp_outlasts_the_timeouts_of_its_store_and_backend():
         backend = dist.ProcessGroupGloo(store, rank, size)
         store.set_timeout(datetime.timedelta(seconds=1))
         backend._set_default_timeout(datetime.timedelta(seconds=1))
-        tutti._C.join_machines(store, backend)
+        tutti._C.join_machines(store, backend, "cuda", None)
         if rank > 0:
             sys.exit(tutti._C.serve())
         x = tutti.place(torch.ones(3), 1) + 1

@@ -7,6 +7,7 @@
 #include <ctime>
 #include <map>
 
+#include "devices/remote/direct_links.h"
 #include "devices/remote/workers.h"
 #include "devices/speed_cache.h"
 #include "wire/codec.h"
@@ -120,13 +121,52 @@ LinkSpeed Workers::measure(int from, int to) {
   return speed;
 }
 
-std::shared_ptr<Hardware> Workers::open(const Hardware& own, const std::function<void(std::string)>& doing) {
+void Workers::connect(const std::shared_ptr<Hardware>& own, const std::vector<bool>& able, Machine& whole) {
+  mesh_->use(nullptr);
+  wire::Connect command{.seed = *static_cast<const uint64_t*>(random_words(1).const_data_ptr()), .memory = INT64_MAX};
+  for (int device = 0; device < whole.size(); ++device) {
+    if (!able[device]) continue;
+    command.members.push_back({device, whole.rank_of(device)});
+    command.memory = std::min(command.memory, whole.devices[device].memory);
+  }
+  if (command.members.empty() || command.members.front().rank == command.members.back().rank) return;
+  for (int rank = 1; rank < mesh_->size(); ++rank) mesh_->wait(post(rank, command));
+  const auto links = std::make_shared<const DirectLinks>(own, 0, command, mesh_->device_transports);
+  mesh_->use(links);
+  wire::Probe worst;
+  for (int rank = 0; rank < mesh_->size(); ++rank) {
+    wire::Probe found = rank == 0 ? links->probe() : wire::decode<wire::Probe>(mesh_->take(rank, tags::kReply));
+    if (!found.fault.empty()) found.fault = label_of(rank) + "/" + found.fault;
+    worst.add(found);
+  }
+  if (!worst.fault.empty()) {
+    mesh_->use(nullptr);
+    own->warn("a direct link between machines failed its check at " + worst.fault +
+              (worst.fault.ends_with('.') ? "" : ".") +
+              " All their copies go through the hosts, which is slower. NCCL_DEBUG=INFO may say why.");
+    return;
+  }
+  const std::string key = c10::str(" of the direct links of ", mesh_->name(0), " with ", command.members.size());
+  const LinkSpeed speed{steadied("speed" + key, 1 / worst.seconds_per_byte), steadied("latency" + key, worst.latency)};
+  for (const auto [from, here] : command.members) {
+    for (const auto [to, there] : command.members) {
+      if (here != there) whole.link(from, to) = speed;
+    }
+  }
+}
+
+std::shared_ptr<Hardware> Workers::open(const std::shared_ptr<Hardware>& own, const std::function<void(std::string)>& doing) {
   const std::scoped_lock lock(opening_);
-  std::vector<Machine> machines{own.machine()};
+  std::vector<Machine> machines{own->machine()};
+  std::vector<bool> able = DirectLinks::candidates(*own, mesh_->device_transports);
   for (int rank = 1; rank < mesh_->size(); ++rank) {
     doing("waiting for " + mesh_->name(rank) + " to open its devices");
     mesh_->wait(post(rank, wire::Describe{}));
-    wire::vet(machines.emplace_back(wire::decode<Machine>(mesh_->take(rank, tags::kReply))));
+    const auto [machine, direct, warnings] = wire::decode<wire::Description>(mesh_->take(rank, tags::kReply));
+    wire::vet(machines.emplace_back(machine));
+    for (const std::string& warning : warnings) own->warn("on " + mesh_->name(rank) + ", " + warning);
+    if (direct.size() != machine.devices.size()) wire::refuse("a machine's description is incomplete");
+    able.insert(able.end(), direct.begin(), direct.end());
   }
 
   // Each machine is timed with rank 0 and with the one before it, so that the start grows no faster than the pool.
@@ -167,8 +207,11 @@ std::shared_ptr<Hardware> Workers::open(const Hardware& own, const std::function
     }
   }
   wire::vet(whole);
-  for (int rank = 1; rank < mesh_->size(); ++rank) mesh_->wait(post(rank, wire::Open{whole}));
-  return std::make_shared<Hardware>(own, std::move(whole), mesh_, shared_from_this());
+  doing("checking the direct links between the machines. If that is what hangs, set TUTTI_LINKS=host");
+  connect(own, able, whole);
+  const wire::Open command{whole, mesh_->direct_links() != nullptr};
+  for (int rank = 1; rank < mesh_->size(); ++rank) mesh_->wait(post(rank, command));
+  return std::make_shared<Hardware>(*own, std::move(whole), mesh_, shared_from_this());
 }
 
 Hardware::Hardware(const Hardware& own, Machine whole, std::shared_ptr<Mesh> mesh, std::shared_ptr<Workers> workers)

@@ -4,8 +4,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
+#include <thread>
 #include <utility>
 
+#include "devices/remote/direct_links.h"
 #include "tutti/error.h"
 #include "wire/codec.h"
 
@@ -42,12 +45,26 @@ void Mesh::check() const {
   throw DeviceError(loss_);
 }
 
+std::shared_ptr<const DirectLinks> Mesh::direct_links() const {
+  const std::scoped_lock lock(mutex_);
+  return direct_links_.back();
+}
+
+void Mesh::use(std::shared_ptr<const DirectLinks> links) {
+  const std::scoped_lock lock(mutex_);
+  direct_links_.push_back(std::move(links));
+}
+
 void Mesh::settle(const std::string& cause) {
   if (lost_) return;
   loss_ = cause + " What the pool held is lost. Start the job again, from a checkpoint.";
   lost_at_ = Clock::now();
   lost_ = true;
   for (Transport::Work* work : waiting_) work->abort();
+  if (const auto links = direct_links_.back()) {
+    // A driver may hang.
+    std::thread(std::packaged_task<void()>([links] { links->abort(); })).detach();
+  }
   changed_.notify_all();
 }
 

@@ -16,6 +16,8 @@
 
 namespace tutti {
 
+class DirectLinks;
+
 namespace tags {
 constexpr int kCommand = 0;
 constexpr int kReply = 1;
@@ -64,6 +66,13 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   /// Throws if it has been lost.
   void check() const;
 
+  /// The present pool's, or null. They are aborted when the mesh is lost.
+  std::shared_ptr<const DirectLinks> direct_links() const;
+  void use(std::shared_ptr<const DirectLinks> links);
+
+  /// Set before the first pool starts.
+  DeviceTransports device_transports;
+
   /// Stops the heartbeats.
   void close();
 
@@ -97,6 +106,8 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   std::set<Transport::Work*> waiting_;
   std::function<std::pair<int64_t, std::string>()> activity_;
   std::vector<wire::Beat> beats_;
+  /// Those of earlier pools are kept too, since a backend's end waits for its peers.
+  std::vector<std::shared_ptr<const DirectLinks>> direct_links_{nullptr};
   /// The cause that this machine would give, and the one that holds.
   std::string proposed_;
   std::string loss_;

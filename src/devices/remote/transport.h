@@ -3,15 +3,13 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-namespace c10d {
-class Backend;
-class Store;
-}  // namespace c10d
+#include "tutti/machines.h"
 
 namespace tutti {
 
@@ -45,6 +43,23 @@ class Transport {
   /// The keys must be there.
   virtual std::vector<std::string> get(const std::vector<std::string>& keys) = 0;
 };
+
+/// One accelerator's way to those of other machines. Its copies are queued on the current stream, and have no tags.
+class DeviceTransport {
+ public:
+  virtual ~DeviceTransport() = default;
+  virtual void send(const at::Tensor& tensor, int peer) = 0;
+  virtual void receive(const at::Tensor& tensor, int peer) = 0;
+  virtual void abort() = 0;
+};
+
+/// As `DeviceBackends`.
+struct DeviceTransports {
+  c10::DeviceType type = c10::kCUDA;
+  std::function<std::unique_ptr<DeviceTransport>(const std::string& name, int rank, int size)> make{};
+};
+
+DeviceTransports c10d_transports(const DeviceBackends& backends);
 
 /// Throws `Error` unless the backend is Gloo's.
 std::unique_ptr<Transport> c10d_transport(const c10::intrusive_ptr<c10d::Store>& store,

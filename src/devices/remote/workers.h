@@ -22,7 +22,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   Mesh& mesh() const { return *mesh_; }
 
   /// A pool of this machine's `own` devices and all the workers', with the links between machines measured.
-  std::shared_ptr<Hardware> open(const Hardware& own, const std::function<void(std::string)>& doing);
+  std::shared_ptr<Hardware> open(const std::shared_ptr<Hardware>& own, const std::function<void(std::string)>& doing);
 
   /// A worker carries out its commands in the order in which they were posted.
   std::vector<Mesh::Pending> post(int rank, Body body);
@@ -62,6 +62,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   static const Kept& kept_by(const at::Tensor& stand_in);
   int next_tag() { return tags::kTensors + static_cast<int>(next_tag_++ % tags::kTensors); }
   LinkSpeed measure(int from, int to);
+  void connect(const std::shared_ptr<Hardware>& own, const std::vector<bool>& able, Machine& whole);
 
   std::shared_ptr<Mesh> mesh_;
   std::deque<Peer> peers_;

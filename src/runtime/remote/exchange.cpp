@@ -23,6 +23,7 @@ Exchange::Exchange(const Plan& plan, const Routes& routes, const Hardware& hardw
       routes_(routes),
       hardware_(hardware),
       mesh_(*hardware.mesh()),
+      direct_(mesh_.direct_links()),
       parcels_(routes.parcels.size()),
       polls_(routes.ballots.size()) {
   const auto devices = std::ranges::count(hardware.machine().devices, hardware.rank(), &Machine::Device::rank);
@@ -31,6 +32,10 @@ Exchange::Exchange(const Plan& plan, const Routes& routes, const Hardware& hardw
 
 Exchange::Parcel& Exchange::parcel(int node) {
   return parcels_[std::ranges::lower_bound(routes_.parcels, node) - routes_.parcels.begin()];
+}
+
+const DirectLinks* Exchange::direct_way(int node) const {
+  return direct_ && direct_->joins(plan_.steps[node].sender, plan_.program.nodes[node].device) ? direct_.get() : nullptr;
 }
 
 void Exchange::send(int node, const at::Tensor& tensor) {

@@ -8,7 +8,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "devices/hardware.h"
+#include "devices/remote/direct_links.h"
 #include "devices/remote/mesh.h"
 #include "wire/routes.h"
 
@@ -27,6 +27,9 @@ struct Assignment {
 class Exchange {
  public:
   Exchange(const Plan& plan, const Routes& routes, const Hardware& hardware);
+
+  /// Null unless the parcel goes straight from one accelerator to another. What follows is for the other parcels.
+  const DirectLinks* direct_way(int node) const;
 
   /// Of a dense tensor on the host, which is held until the parcel is awaited.
   void send(int node, const at::Tensor& tensor);
@@ -75,6 +78,7 @@ class Exchange {
   const Routes& routes_;
   const Hardware& hardware_;
   Mesh& mesh_;
+  std::shared_ptr<const DirectLinks> direct_;
   std::vector<Parcel> parcels_;
   std::vector<Poll> polls_;
   std::once_flag listening_;

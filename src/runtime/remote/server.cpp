@@ -3,9 +3,9 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <future>
-#include <iostream>
 #include <unordered_map>
 
+#include "devices/remote/direct_links.h"
 #include "devices/remote/workers.h"
 #include "runtime/executor.h"
 #include "runtime/remote/exchange.h"
@@ -28,8 +28,6 @@ class Server : public std::enable_shared_from_this<Server> {
 
   int run(const Config& config) {
     own_ = std::make_shared<Hardware>(config, [](const std::string&) {});
-    for (const std::string& warning : own_->warnings())
-      std::cerr << "tutti: on " << mesh_->name(mesh_->rank()) << ", " << warning << '\n';
     const PlainDispatch plain;
     while (!status_) {
       auto command = wire::decode<wire::Command>(mesh_->take(0, tags::kCommand));
@@ -91,7 +89,15 @@ class Server : public std::enable_shared_from_this<Server> {
     tensors_[handle] = std::move(kept);
   }
 
-  void obey(const wire::Describe& /*describe*/) { reply(own_->machine()); }
+  void obey(const wire::Describe& /*describe*/) {
+    reply(wire::Description{own_->machine(), DirectLinks::candidates(*own_, mesh_->device_transports), own_->warnings()});
+  }
+
+  void obey(const wire::Connect& connect) {
+    const auto links = std::make_shared<const DirectLinks>(own_, mesh_->rank(), connect, mesh_->device_transports);
+    mesh_->use(links);
+    reply(links->probe());
+  }
 
   void obey(const wire::Measure& measure) {
     if (measure.peer < 0 || measure.peer >= mesh_->size() || measure.peer == mesh_->rank())
@@ -103,6 +109,7 @@ class Server : public std::enable_shared_from_this<Server> {
   void obey(wire::Open& open) {
     wire::vet(open.machine);
     plans_.clear();
+    if (!open.direct) mesh_->use(nullptr);
     pool_ = std::make_shared<Hardware>(*own_, std::move(open.machine), mesh_, nullptr);
     executor_ = std::make_shared<Executor>(pool_);
     mesh_->report([executor = executor_] { return executor->activity(); });

@@ -32,6 +32,7 @@ inline std::vector<std::string> sample_commands() {
   const Type type{DType::kHalf, {2, 3}, {1, 0}};
   std::vector<Command> commands{
       {Describe{}, {1, 2}, true},
+      {Connect{{{0, 0}, {2, 1}}, 7, 1024}},
       {Measure{1, true}},
       {Open{sample_pool()}},
       {Order{3, {true, int64_t{-5}, UINT64_MAX, 0.5, std::complex(1.0, 2.0)}, {{7, true}}, {true, false}, 9, true, {6}}},

@@ -44,7 +44,7 @@ TEST(Codec, AMessageThatIsCutShortOrGoesOnIsMalformed) {
 
 TEST(Codec, AShortMessageCannotAskForMuchMemory) {
   // A definition with no values and 4,096 nodes, and then a byte for each.
-  const std::string bytes = std::string("\x06\x02\x00\x80\x40", 5) + std::string(4096, '\0');
+  const std::string bytes = std::string("\x08\x02\x00\x80\x40", 5) + std::string(4096, '\0');
   EXPECT_THAT([&] { decode<Command>(bytes); }, ThrowsMessage<Error>(HasSubstr("too much memory")));
 }
 

@@ -1,22 +1,14 @@
-// A run on several machines. Each does the steps of its own devices.
-//
-// A value that was not computed crosses as zeros, so that nobody waits for it, and its transfer counts as tainted.
-// Rank 0 drops what depends on that, once it has every machine's outcome.
-#include <c10/core/CPUAllocator.h>
-
+// A run on several machines. Each does the steps of its own devices, on rank 0's order, and tells it the outcome.
 #include <algorithm>
 
 #include "devices/remote/workers.h"
 #include "runtime/remote/exchange.h"
 #include "runtime/remote/flags.h"
 #include "runtime/run.h"
-#include "runtime/tensors.h"
 #include "wire/codec.h"
 #include "wire/vet.h"
 
 namespace tutti {
-
-using Way = Routes::Way;
 
 /// A message that is not sent or not received would leave another machine waiting, so any error ends the pool.
 void Run::across(c10::function_ref<void()> work) {
@@ -75,109 +67,6 @@ void Run::bind_assignment() {
   assignment.inputs.clear();
   spared_ = assignment.order.spared;
   failed_ = assignment.order.failed;
-}
-
-void Run::begin_exchange() {
-  if (!launch_.assignment) send_orders();
-  const Graph& graph = plan().program;
-  // In the order in which they are needed.
-  for (const int parcel : program_->routes->parcels) {
-    const ValueId value = graph.nodes[parcel].inputs.front();
-    const bool is_made = program_->input_of[value] >= 0 || plan().steps[parcel].sender == kHost;
-    if (program_->routes->ways[parcel] == Way::kOut && is_made) send(parcel);
-  }
-}
-
-void Run::begin_lane(int device) {
-  for (const int parcel : program_->routes->parcels) {
-    if (plan().program.nodes[parcel].device == device && !plan().recipe.frugal) exchange_->expect(parcel);
-  }
-  vote_if_due(device, 0);
-}
-
-void Run::vote_if_due(int device, int count) {
-  exchange_->vote_if_due(device, count, [&] {
-    settle_checks();
-    return failed_.load();
-  });
-}
-
-void Run::send(int parcel) {
-  const Node& node = plan().program.nodes[parcel];
-  const Type& type = plan().program.values[node.outputs.front()];
-  const int sender = plan().steps[parcel].sender;
-  at::Tensor tensor = slots_[node.inputs.front()];
-  if (--uses_left_[node.inputs.front()] == 0) slots_[node.inputs.front()].reset();
-  try {
-    if (tensor.defined() && sender != kHost && hardware_->device(sender).stream()) {
-      const Device& device = hardware_->device(sender);
-      const Arrival copy = download(device, tensor, *device.stream());
-      copy.done.wait();
-      tensor = copy.tensor;
-    }
-    if (tensor.defined()) {
-      TORCH_CHECK(tensor.numel() == type.numel() && tensor.nbytes() == static_cast<size_t>(type.bytes()),
-                  "its source is ", to_text(type_of(tensor)));
-      tensor = in_order(tensor, type.order);
-    }
-  } catch (const std::exception& error) {
-    fail_at(parcel, error);
-    tensor.reset();
-  }
-  if (!tensor.defined()) {
-    tensor = empty_of(type, c10::GetCPUAllocator()).zero_();
-    const std::scoped_lock lock(mutex_);
-    tainted_.push_back(parcel);
-  }
-  exchange_->send(parcel, tensor);
-}
-
-void Run::send_results(int index) {
-  const Node& node = plan().program.nodes[index];
-  for (const ValueId output : node.outputs) {
-    if (output == kNoValue || program_->routes->sends[output].empty()) continue;
-    // What is only passed on must have come first.
-    if (program_->routes->ways[index] == Way::kIn) await_parcel(index, node.device);
-    if (node.op == ops::kTransfer) hardware_->device(node.device).await(marks_[index].done);
-    for (const int parcel : program_->routes->sends[output]) send(parcel);
-  }
-}
-
-void Run::receive(int index) {
-  const Node& node = plan().program.nodes[index];
-  const int sender = plan().steps[index].sender;
-  at::Tensor tensor = exchange_->take(index);
-  if (sender != kHost) lanes_[node.device].bytes_from[sender] += static_cast<int64_t>(tensor.nbytes());
-  if (hardware_->device(node.device).stream()) {
-    await_parcel(index, node.device);
-    try {
-      const Arrival arrival = hardware_->link(kHost, node.device).carry(tensor, {});
-      marks_[index] = {arrival.room, arrival.done};
-      tensor = arrival.tensor;
-    } catch (const std::exception& error) {
-      return fail_at(index, error);
-    }
-  }
-  if (program_->uses[node.outputs.front()] > 0) slots_[node.outputs.front()] = std::move(tensor);
-}
-
-void Run::await_parcel(int parcel, int device) {
-  const int receiver = plan().program.nodes[parcel].device;
-  lanes_[device].waits_for = hardware_->is_local(receiver) ? std::max(plan().steps[parcel].sender, 0) : receiver;
-  exchange_->await(parcel);
-  lanes_[device].waits_for = -1;
-}
-
-/// These take the place of the step's waits for other machines' devices.
-void Run::await_machines(int index) {
-  const Node& node = plan().program.nodes[index];
-  for (const int fence : plan().steps[index].fences) {
-    const Way way = program_->routes->ways[fence];
-    // Plans that are not frugal have room for what has been sent to stay until the end.
-    const bool may_stay = way == Way::kOut && node.op == ops::kRelease && !plan().recipe.frugal;
-    if (way != Way::kNone && !may_stay) await_parcel(fence, node.device);
-  }
-  if (overwrites_for_good(index) && exchange_->has_failed_elsewhere(index)) failed_ = true;
 }
 
 void Run::conclude() {
