@@ -58,10 +58,10 @@ test-faults: setup ## train with 1,000 random faults
 test-nodes: build ## run the long tests of several machines: every pool, full sizes, many random failures, restarts
 	$(BIN)/python -m pytest tests/python/test_machines.py tests/python/test_machine_failures.py --all-machines $(ARGS)
 
-fuzz: build/fuzz/build.ninja ## run libFuzzer on the decoder of plans, under ASan and UBSan; needs Clang 16 or later
+fuzz: build/fuzz/build.ninja ## run libFuzzer on the decoder of plans, under ASan and UBSan; needs Clang
 	$(call compile,build/fuzz,plan_fuzzer)
 	@mkdir -p build/fuzz/corpus
-	cd build/fuzz && ./plan_fuzzer -max_total_time=$(SECONDS_TO_FUZZ) -timeout=10 -print_final_stats=1 $(ARGS) corpus
+	cd build/fuzz && ./plan_fuzzer -max_total_time=$(SECONDS_TO_FUZZ) -timeout=10 -entropic_scale_per_exec_time=1 $(ARGS) corpus
 
 test-ops: setup ## compare every sample of PyTorch's OpInfo database with the CPU
 	$(BIN)/python -m pytest tests/python/test_opinfo.py --all-samples $(ARGS)
@@ -105,6 +105,7 @@ bench: setup ## time tutti beside its peers, then its overheads, growth and stra
 	$(if $(ARGS),,$(BIN)/python benchmarks/growth.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/pipelines.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/strategies.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/nodes.py)
 
 bench-planner: build/build.ninja ## time the planner on imagined pools; needs no devices
 	$(call compile,build,planning_benchmark)

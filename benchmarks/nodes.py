@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 import time
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -20,8 +20,23 @@ from contenders import CONTENDERS
 from workloads import WORKLOADS
 
 PEERS = ("ddp", "ddp_fused")
-WARMUP = 4
+VARIABLES = [{"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}] * 2
+WARMUP = 3
 FEWEST_STEPS = 3
+
+
+def time_control(tensors: int, device: int) -> dict[str, Any]:
+    """Milliseconds for a launch that adds 1 to each of some tiny tensors on one device: on the clock, and of this
+    machine's core."""
+    tutti = importlib.import_module("tutti")
+    values = [tutti.place(torch.zeros(4), device) for _ in range(tensors)]
+    for launches in (WARMUP, 20 + 300 // tensors):
+        start, core_start = time.perf_counter(), time.process_time()
+        for _ in range(launches):
+            torch._foreach_add_(values, 1)
+            tutti.synchronize()
+    clock, core = time.perf_counter() - start, time.process_time() - core_start
+    return {"clock": 1000 * clock / launches, "core": 1000 * core / launches}
 
 
 class Trainer:
@@ -31,6 +46,8 @@ class Trainer:
         self.name, self.trials = "", {}
 
     def __call__(self, request: dict[str, Any]) -> dict[str, Any]:
+        if "tensors" in request:
+            return time_control(**request)
         if request["job"] != self.name:
             self.name, self.trials = request["job"], {}
         key = repr((request["contender"], request["tuning"]))
@@ -62,15 +79,27 @@ class Pinned(Loopback):
         return [*self.network.enter(rank), "taskset", "--cpu-list", str(sorted(os.sched_getaffinity(0))[rank])]
 
 
-def spread(times: list[float]) -> str:
-    return f"{median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
+def spread(times: list[float], digits: int = 0) -> str:
+    return f"{median(times):.{digits}f} ({min(times):.{digits}f} to {max(times):.{digits}f})"
+
+
+def start_pool(network: Loopback) -> Cluster:
+    return Cluster([*TUTTI, "run", __file__, "--as", "tutti"], VARIABLES, Pinned(network))
+
+
+def show_control(rounds: int) -> None:
+    print("| Tensors | On | Clock | Rank 0's core |\n" + "|---" * 4 + "|")
+    with start_pool(Loopback()) as pool:
+        for tensors, device in product((1, 500), (0, 1)):
+            turns = [pool.ask({"tensors": tensors, "device": device}) for _ in range(rounds)]
+            clock, core = (spread([turn[key] for turn in turns], digits=2) for key in ("clock", "core"))
+            print(f"| {tensors} | node{device} | {clock} | {core} |")
 
 
 def compare(network: Loopback, jobs: list[str], rounds: int, seconds: float) -> None:
-    variables = [{"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}] * 2
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(Cluster([*TUTTI, "run", __file__, "--as", "tutti"], variables, Pinned(network)))
-        theirs = stack.enter_context(Cluster([sys.executable, __file__, "--as", "ddp"], variables, Pinned(network)))
+        ours = stack.enter_context(start_pool(network))
+        theirs = stack.enter_context(Cluster([sys.executable, __file__, "--as", "ddp"], VARIABLES, Pinned(network)))
 
         def run(job: str, contender: str, tuning: dict[str, Any], steps: int) -> dict[str, Any]:
             request = {"job": job, "contender": contender, "tuning": tuning, "steps": steps}
@@ -80,7 +109,9 @@ def compare(network: Loopback, jobs: list[str], rounds: int, seconds: float) -> 
         gains = []
         for job in jobs:
             small = WORKLOADS[job]("cpu", small=True)
-            trials = [(name, each) for name in (*PEERS, "tutti") for each in CONTENDERS[name].tunings(job, small, False)]
+            trials = [
+                (name, each) for name in (*PEERS, "tutti") for each in CONTENDERS[name].tunings(job, small, False)
+            ]
             for trial in trials:
                 run(job, *trial, WARMUP)
             steps = [max(FEWEST_STEPS, round(1000 * seconds / run(job, *each, 1)["milliseconds"])) for each in trials]
@@ -119,6 +150,8 @@ def main() -> None:
     if args.jobs:
         print("\nOver loopback:\n")
         compare(Loopback(), args.jobs, args.rounds, args.seconds)
+        print("\nA launch that only adds 1 to tiny tensors:\n")
+        show_control(args.rounds)
     if args.slow_jobs:
         try:
             with Namespaces(2, rate="1gbit") as network:

@@ -33,8 +33,8 @@ struct DeviceBackends {
 };
 
 /// Every process calls this once, before it uses `tutti::device()`. It waits for the others, and throws `DeviceError`
-/// if their versions of tutti or PyTorch differ. From then on the store and the backend are tutti's alone. `backend` is Gloo's,
-/// and `store` must hold no keys of an earlier job.
+/// if their versions of tutti or PyTorch differ. From then on the store and the backend are tutti's alone. `backend` is
+/// Gloo's, and `store` must hold no keys of an earlier job.
 TUTTI_API void join_machines(const c10::intrusive_ptr<c10d::Store>& store,
                              const c10::intrusive_ptr<c10d::Backend>& backend, const DeviceBackends& direct = {});
 

@@ -16,6 +16,8 @@ from . import _C
 from ._build_info import VERSION
 from ._errors import DeviceError, Error
 
+_c10d: Any = torch.distributed
+
 _NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _HIDDEN = (
     *_NEEDED,
@@ -69,7 +71,7 @@ def _fresh_part_of(store: Any, rank: int, size: int) -> Any:
         return not absent
 
     _until(have_all_come, lambda: ", ".join(f"node{peer}" for peer in sorted(absent)))
-    return torch.distributed.PrefixStore(word, store)
+    return _c10d.PrefixStore(word, store)
 
 
 def _compare_versions(store: Any, rank: int, size: int) -> None:
@@ -105,17 +107,16 @@ def threads_that_wait_their_turn() -> Iterator[None]:
 
 def _direct_backends(store: Any) -> tuple[str, Callable[[str, int, int], Any] | None]:
     """A type of device, and what makes a backend for each device of that type."""
-    distributed: Any = torch.distributed
-    if not distributed.is_nccl_available():
+    if not _c10d.is_nccl_available():
         return "cuda", None
     # NCCL waits in the store, which would hold up the heartbeats on a shared connection.
     spare = store.clone()
 
     def make(name: str, rank: int, size: int) -> Any:
-        options = distributed.ProcessGroupNCCL.Options()
+        options = _c10d.ProcessGroupNCCL.Options()
         # Its watchdog would abort the process. The heartbeats say when to give up.
         options._timeout = timedelta(days=20)
-        return distributed.ProcessGroupNCCL(distributed.PrefixStore(name, spare.clone()), rank, size, options)
+        return _c10d.ProcessGroupNCCL(_c10d.PrefixStore(name, spare.clone()), rank, size, options)
 
     return "cuda", make
 
@@ -124,15 +125,17 @@ def _join() -> None:
     if os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
         raise Error("tutti: one process drives all the devices of a machine. Give torchrun --nproc-per-node 1.")
     if os.environ["WORLD_SIZE"] != "1":
-        if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+        if not (_c10d.is_available() and _c10d.is_gloo_available()):
             raise Error("tutti: this PyTorch was built without Gloo, which a pool of several machines needs.")
         timeout = timedelta(seconds=_patience())
         try:
-            store, rank, size = next(torch.distributed.rendezvous("env://", timeout=timeout))
+            store, rank, size = next(_c10d.rendezvous("env://", timeout=timeout))
             store = _fresh_part_of(store, rank, size)
             _compare_versions(store, rank, size)
             with threads_that_wait_their_turn():
-                gloo = torch.distributed.ProcessGroupGloo(torch.distributed.PrefixStore("gloo", store), rank, size, timeout)
+                gloo = _c10d.ProcessGroupGloo(
+                    _c10d.PrefixStore("gloo", store), rank, size, timeout
+                )
         except Error:
             raise
         except (RuntimeError, ValueError) as error:

@@ -23,7 +23,8 @@ std::atomic<const Joined*> joined = nullptr;
 
 }  // namespace
 
-void join_machines(const c10::intrusive_ptr<c10d::Store>& store, const c10::intrusive_ptr<c10d::Backend>& backend, const DeviceBackends& direct) {
+void join_machines(const c10::intrusive_ptr<c10d::Store>& store, const c10::intrusive_ptr<c10d::Backend>& backend,
+                   const DeviceBackends& direct) {
   if (joined != nullptr) throw Error("this process has joined its machines already.");
   Joined made{Mesh::join(c10d_transport(store, backend), Config().timeout_seconds), nullptr};
   try {

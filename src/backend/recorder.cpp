@@ -302,6 +302,9 @@ void Recorder::configure(const Settings& changes) {
   };
   // A stall that has been reported is not waited for again, unless the user now allows it longer.
   const bool stuck = new_pool && pool_->executor().is_stuck() && wanted.timeout_seconds <= config().timeout_seconds;
+  // The stalled run's messages would be taken for the new pool's.
+  if (stuck && workers_)
+    throw DeviceError("a stalled pool of several machines cannot be replaced. Start the job again.");
   if (pool_ && !stuck && (new_pool || wanted.strategy != config().strategy)) settle();
   std::shared_ptr<Pool> next;
   if (new_pool) {
@@ -331,6 +334,7 @@ void Recorder::adopt(std::shared_ptr<Workers> workers) {
   const std::unique_lock starting = lock_out_other_starts();
   const std::scoped_lock lock(mutex_);
   workers_ = std::move(workers);
+  watch_for_forks();
 }
 
 void Recorder::shut_down() noexcept {

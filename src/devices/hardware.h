@@ -41,9 +41,7 @@ class Hardware {
   Device& device(int index) const { return *devices_[index]; }
 
   /// `from` may be `kHost`. There are no links if the machine's memory is shared, and none to another machine.
-  Link& link(int from, int to) {
-    return links_[(from == kHost ? 0 : from - first_ + 1) * specs_.size() + to - first_];
-  }
+  Link& link(int from, int to) { return links_[(from == kHost ? 0 : from - first_ + 1) * specs_.size() + to - first_]; }
 
   /// The stream for reading an accelerator's finished values, which waits for none of its work.
   const c10::Stream& reading_stream(int index) const { return *reading_streams_[index - first_]; }

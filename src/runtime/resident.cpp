@@ -29,8 +29,9 @@ void download_all(Parts& parts, const Type& type, Patience patience) {
         if (waiting) {
           patience(fences[i], parts.hardware->name(index));
         } else {
-          Arrival arrival = is_local ? download(device, parts.tensors[i], parts.hardware->reading_stream(index))
-                                     : parts.hardware->workers()->fetch(parts.tensors[i], parts.layout.part_type(type, i));
+          Arrival arrival = is_local
+                                ? download(device, parts.tensors[i], parts.hardware->reading_stream(index))
+                                : parts.hardware->workers()->fetch(parts.tensors[i], parts.layout.part_type(type, i));
           parts.tensors[i] = std::move(arrival.tensor);
           fences[i] = std::move(arrival.done);
         }
@@ -62,7 +63,8 @@ Parts spread(const at::Tensor& whole, const Layout& layout, const std::shared_pt
     }
     if (parts.hardware && !hardware->is_local(share.device)) {
       const Type type = type_of(part);
-      part = hardware->workers()->put(hardware->machine().rank_of(share.device), share.device, in_order(part, type.order), type);
+      part = hardware->workers()->put(hardware->machine().rank_of(share.device), share.device,
+                                      in_order(part, type.order), type);
     } else if (!shares_memory(parts)) {
       Device& device = hardware->device(share.device);
       device.visit([&] { part = put(device, part); });

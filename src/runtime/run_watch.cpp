@@ -80,8 +80,7 @@ std::string Run::activity(int device) {
   const Node& next = plan().program.nodes[stream[done]];
   const bool copies = next.op == ops::kTransfer;
   if (const int other = lane.waits_for; other >= 0) {
-    return "waits for " + hardware_->name(other) + " before " +
-           (copies ? describe(stream[done]) : op_of(next));
+    return "waits for " + hardware_->name(other) + " before " + (copies ? describe(stream[done]) : op_of(next));
   }
   if (copies) return "waits for " + describe(stream[done]);
   return "is running " + (hardware_->device(device).stream() ? range_to(done) : op_of(next));
@@ -132,7 +131,9 @@ std::string Run::stall_report() {
   if (stuck < 0) return report + " raise TUTTI_TIMEOUT if one op can really take that long.";
   report += " what is stuck is " + describe(stuck) + ".";
   const int sender = plan().steps[stuck].sender;
-  if (sender == kHost || !hardware_->is_local(sender) || !hardware_->link(sender, plan().program.nodes[stuck].device).is_direct()) return report;
+  if (sender == kHost || !hardware_->is_local(sender) ||
+      !hardware_->link(sender, plan().program.nodes[stuck].device).is_direct())
+    return report;
   return report + " Start again with TUTTI_LINKS=host, which avoids direct copies. " + link_remedy();
 }
 

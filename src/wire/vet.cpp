@@ -114,9 +114,9 @@ class PlanCheck {
     const Step& step = plan_.steps[n];
     check_waits(n);
     const bool transfers = node.op == ops::kTransfer;
-    require(transfers ? is_place(step.sender) && step.sender != node.device && node.device != kHost
-                      : step.sender == kHost,
-            "a transfer names no link");
+    require(
+        transfers ? is_place(step.sender) && step.sender != node.device && node.device != kHost : step.sender == kHost,
+        "a transfer names no link");
     for (const ValueId input : node.inputs) {
       require(home_[input] == (transfers ? step.sender : node.device), "a node reads a value on another device");
       const int source = producer_[input];

@@ -1,7 +1,7 @@
 // Whether what another machine has sent is safe to act on. Everything here throws `Error`, saying why, if it is not.
 //
-// It vouches for what tutti's own code relies on: every index, the order of the steps, and the operands of its own
-// kernels. The arguments of an ATen op are checked by that op.
+// It vouches for what tutti's own code relies on: every index, the order of the steps, and the shapes that its
+// fused loops and its views take on trust. The arguments of any other op are left to that op's kernel.
 #pragma once
 
 #include <string>

@@ -97,7 +97,8 @@ class NodeCheck {
     size_t known = fusion.sources.size();
     require(formula.inputs == std::ssize(fusion.sources) && known + formula.terms.size() <= kLongestFormula,
             "has a formula of the wrong size");
-    for (const Fusion::Source& source : fusion.sources) std::visit([this](const auto& held) { this->check(held); }, source);
+    for (const Fusion::Source& source : fusion.sources)
+      std::visit([this](const auto& held) { this->check(held); }, source);
     for (const Term& term : formula.terms) {
       require(term.opcode <= Opcode::kKeepAbove, "has an unknown term");
       for (const int operand : term.operands) require(is_index(operand, known), "has a term that reads a later one");
@@ -158,10 +159,9 @@ class NodeCheck {
     const Type left = type_of(node_.op == "aten::mm" ? "self" : "mat1");
     const Type right = type_of("mat2");
     require(left.rank() == 2 && right.rank() == 2 && left.shape[1] == right.shape[0] && left.dtype == right.dtype &&
-                node_.outputs.size() == 1 && node_.outputs.front() != kNoValue &&
+                !node_.outputs.empty() && node_.outputs.front() != kNoValue &&
                 program.values[node_.outputs.front()].shape == Shape{left.shape[0], right.shape[1]},
             "has operands that do not match");
-    if (node_.op == "aten::addmm" && node_.inputs.size() == 3) arg<Operand>("self");
   }
 
   Cut checked_cut(const Shape& shape) const {

@@ -70,8 +70,8 @@ def views_random_numbers_and_dtypes_cross():
         x = torch.randn(6, 4, 5, 3).to(device).contiguous(memory_format=torch.channels_last)
         y = (x.transpose(0, 2)[1:4] * 2).cumsum(2)
         y[:, 1] += 1
-        return [y, x > 0, x.to(torch.bfloat16) + 1, x.long().sum(1), torch.view_as_complex(x[..., :2].contiguous()) * 1j,
-                x[:0] + 1, x.sum().expand(6, 2) + x[:, :2, 0, 0], x.nonzero()]  # fmt: skip
+        dtypes = [x > 0, x.to(torch.bfloat16) + 1, x.long().sum(1), torch.view_as_complex(x[..., :2].contiguous()) * 1j]
+        return y, dtypes, x[:0] + 1, x.sum().expand(6, 2) + x[:, :2, 0, 0], x.nonzero()
 
     assert_matches_cpu(program)
     drawn = []
@@ -100,7 +100,10 @@ def a_bad_label_on_any_machine_drops_the_update_on_all(strategy):
         for _ in range(3):
             step(ids, labels)
         for row in (0, 6, 11) if device == "tutti" else ():
-            for bad in [(ids.index_fill(0, torch.tensor(row), 9), labels), (ids, labels.index_fill(0, torch.tensor(row), 5))]:
+            for bad in [
+                (ids.index_fill(0, torch.tensor(row), 9), labels),
+                (ids, labels.index_fill(0, torch.tensor(row), 5)),
+            ]:
                 with pytest.raises(tutti.Error, match=r"on node\d/\w+:\d failed: .*called at .*across.py") as caught:
                     step(*bad)
                 assert type(caught.value) is tutti.Error

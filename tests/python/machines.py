@@ -15,14 +15,14 @@ VARIABLES = {
 }
 
 
-def start(arguments, devices, network=None, **variables):
+def start(arguments, devices, network=None, program=TUTTI, **variables):
     """`devices` has each machine's TUTTI_DEVICES, with + between them."""
     each = [VARIABLES | variables | {"TUTTI_DEVICES": own} for own in devices.split("+")]
-    return Cluster([*TUTTI, *arguments], each, network)
+    return Cluster([*program, *arguments], each, network)
 
 
-def start_checks(devices, network=None, **variables):
-    return start(["run", Path(__file__).with_name("across.py")], devices, network, **variables)
+def start_checks(devices, network=None, program=TUTTI, **variables):
+    return start(["run", Path(__file__).with_name("across.py")], devices, network, program, **variables)
 
 
 def check(cluster, name, *args):

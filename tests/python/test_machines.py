@@ -1,5 +1,6 @@
 """Pools of several machines, each a process on this one. The checks themselves are in across.py."""
 
+import itertools
 import json
 import sys
 
@@ -93,6 +94,33 @@ def test_between_namespaces_a_slow_link_gets_a_pipeline_and_not_all_the_gradient
         check(cluster, "job_matches", "language_model", "data")
     assert strategy == "pipeline"
     assert crossed < 0.1
+
+
+IMITATED_NCCL = [sys.executable, ROOT / "tests/python/imitated_nccl.py"]
+
+
+@pytest.mark.parametrize("devices", ["1xsim+2xsim", "2xsim+1xsim+1xcpu"])
+def test_accelerators_copy_directly_and_in_one_order(devices, tmp_path, request):
+    if "cpu" in devices:
+        only_with_all(request)
+    names = WORKLOADS if request.config.getoption("all_machines") else ["twin_models"]
+    log = tmp_path / "sent"
+    with start_checks(devices, program=IMITATED_NCCL, SENT_LOG=str(log)) as cluster:
+        check(cluster, "the_script_sees_no_ranks")
+        for name, strategy in itertools.product(names, ["data", "pipeline", "tensor"]):
+            log.write_text("")
+            check(cluster, "job_matches", name, strategy)
+            assert log.read_text() or "cpu" in devices
+        check(cluster, "a_bad_label_on_any_machine_drops_the_update_on_all", "data")
+        assert not any(cluster.statuses(20)), cluster.all_errors()
+
+
+def test_a_direct_link_that_delivers_zeros_is_reported_and_avoided(tmp_path, request):
+    only_with_all(request)
+    variables = {"SENT_LOG": str(tmp_path / "sent"), "DELIVERS_ZEROS": "1"}
+    with start_checks("1xsim+1xsim", program=IMITATED_NCCL, **variables) as cluster:
+        check(cluster, "job_matches", "twin_models", "data")
+        assert "failed its check at node0/sim:0: it delivers wrong data" in cluster.errors(0)
 
 
 def test_doctor_examines_the_whole_pool():

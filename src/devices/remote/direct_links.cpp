@@ -38,7 +38,9 @@ std::vector<bool> DirectLinks::candidates(const Hardware& own, const DeviceTrans
 
 DirectLinks::DirectLinks(std::shared_ptr<const Hardware> own, int rank, const wire::Connect& command,
                          const DeviceTransports& transports)
-    : own_(std::move(own)), seed_(command.seed), large_words_(std::clamp(command.memory / kProbeShare / 8, kSmallWords, kLargeWords)) {
+    : own_(std::move(own)),
+      seed_(command.seed),
+      large_words_(std::clamp(command.memory / kProbeShare / 8, kSmallWords, kLargeWords)) {
   const std::vector<bool> able = candidates(*own_, transports);
   const int size = static_cast<int>(command.members.size());
   if (size > wire::kMostDevices ||

@@ -20,7 +20,8 @@ class DirectLinks {
   static std::vector<bool> candidates(const Hardware& own, const DeviceTransports& transports);
 
   /// Every machine makes one from the same command.
-  DirectLinks(std::shared_ptr<const Hardware> own, int rank, const wire::Connect& command, const DeviceTransports& transports);
+  DirectLinks(std::shared_ptr<const Hardware> own, int rank, const wire::Connect& command,
+              const DeviceTransports& transports);
 
   /// Every machine calls this at the same time. Fresh random data crosses each link, both ways, small and large.
   wire::Probe probe() const;

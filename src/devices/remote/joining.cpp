@@ -114,7 +114,8 @@ LinkSpeed measure_link(Mesh& mesh, int peer, bool leads) {
 LinkSpeed Workers::measure(int from, int to) {
   mesh_->wait(post(to, wire::Measure{from, false}));
   if (from != 0) mesh_->wait(post(from, wire::Measure{to, true}));
-  LinkSpeed speed = from == 0 ? measure_link(*mesh_, to, true) : wire::decode<LinkSpeed>(mesh_->take(from, tags::kReply));
+  LinkSpeed speed =
+      from == 0 ? measure_link(*mesh_, to, true) : wire::decode<LinkSpeed>(mesh_->take(from, tags::kReply));
   int index = 0;
   for (double* figure : {&speed.bytes_per_second, &speed.latency, &speed.core_seconds, &speed.core_seconds_per_byte})
     *figure = steadied(c10::str("figure ", index++, " of ", mesh_->name(from), " to ", mesh_->name(to)), *figure);
@@ -155,7 +156,8 @@ void Workers::connect(const std::shared_ptr<Hardware>& own, const std::vector<bo
   }
 }
 
-std::shared_ptr<Hardware> Workers::open(const std::shared_ptr<Hardware>& own, const std::function<void(std::string)>& doing) {
+std::shared_ptr<Hardware> Workers::open(const std::shared_ptr<Hardware>& own,
+                                        const std::function<void(std::string)>& doing) {
   const std::scoped_lock lock(opening_);
   std::vector<Machine> machines{own->machine()};
   std::vector<bool> able = DirectLinks::candidates(*own, mesh_->device_transports);

@@ -136,7 +136,8 @@ void Mesh::keep_judging() {
   while (!changed_.wait_for(lock, kBeat, [&] { return closed_ || lost_; })) {
     const double limit = std::max(kLeastSilence, kSilentShare * timeout_);
     for (const int peer : watched()) {
-      silent[peer] = std::exchange(seen[peer], beats_[peer].count) == beats_[peer].count ? silent[peer] + kBeat.count() : 0;
+      silent[peer] =
+          std::exchange(seen[peer], beats_[peer].count) == beats_[peer].count ? silent[peer] + kBeat.count() : 0;
       if (silent[peer] < limit) continue;
       lock.unlock();
       lose(c10::str(label_of(rank()), " has heard nothing from ", name(peer), " for ", limit,

@@ -35,7 +35,8 @@ Exchange::Parcel& Exchange::parcel(int node) {
 }
 
 const DirectLinks* Exchange::direct_way(int node) const {
-  return direct_ && direct_->joins(plan_.steps[node].sender, plan_.program.nodes[node].device) ? direct_.get() : nullptr;
+  return direct_ && direct_->joins(plan_.steps[node].sender, plan_.program.nodes[node].device) ? direct_.get()
+                                                                                               : nullptr;
 }
 
 void Exchange::send(int node, const at::Tensor& tensor) {

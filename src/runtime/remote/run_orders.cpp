@@ -110,7 +110,8 @@ void Run::merge(const wire::Outcome& outcome, int rank) {
     // The clocks differ, so its run is taken to have begun when it was ordered.
     const double begun = std::chrono::duration<double>(ordered_at_ - start_).count();
     for (size_t step = 0; step < plan().streams[device].size(); ++step)
-      record_.spans[plan().streams[device][step]] = {begun + theirs->times[2 * step], begun + theirs->times[2 * step + 1]};
+      record_.spans[plan().streams[device][step]] = {begun + theirs->times[2 * step],
+                                                     begun + theirs->times[2 * step + 1]};
     ++theirs;
   }
 }

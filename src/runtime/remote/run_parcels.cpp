@@ -126,8 +126,8 @@ void Run::receive(int index) {
   if (sender != kHost) lanes_[node.device].bytes_from[sender] += plan().program.values[result].bytes();
   const DirectLinks* links = exchange_->direct_way(index);
   hardware_->mesh()->check();
-  Arrival arrival =
-      links != nullptr ? links->receive(sender, node.device, plan().program.values[result]) : Arrival{exchange_->take(index)};
+  Arrival arrival = links != nullptr ? links->receive(sender, node.device, plan().program.values[result])
+                                     : Arrival{exchange_->take(index)};
   if (links == nullptr && hardware_->device(node.device).stream()) {
     await_parcel(index, node.device);
     try {

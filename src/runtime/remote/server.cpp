@@ -71,7 +71,8 @@ class Server : public std::enable_shared_from_this<Server> {
     const auto& devices = machine().devices;
     if (device < 0 || device >= std::ssize(devices) || !pool_->is_local(device))
       wire::refuse("a tensor is for another machine");
-    return device - static_cast<int>(std::ranges::find(devices, mesh_->rank(), &Machine::Device::rank) - devices.begin());
+    return device -
+           static_cast<int>(std::ranges::find(devices, mesh_->rank(), &Machine::Device::rank) - devices.begin());
   }
 
   Kept find(wire::Handle handle, const Type& type) {
@@ -90,7 +91,8 @@ class Server : public std::enable_shared_from_this<Server> {
   }
 
   void obey(const wire::Describe& /*describe*/) {
-    reply(wire::Description{own_->machine(), DirectLinks::candidates(*own_, mesh_->device_transports), own_->warnings()});
+    reply(
+        wire::Description{own_->machine(), DirectLinks::candidates(*own_, mesh_->device_transports), own_->warnings()});
   }
 
   void obey(const wire::Connect& connect) {
@@ -145,7 +147,8 @@ class Server : public std::enable_shared_from_this<Server> {
     }
     std::vector<int> homes;
     for (const Layout& layout : plan.output_layouts) {
-      for (const Share& share : layout.shares) homes.push_back(pool_->is_local(share.device) ? own_index(share.device) : 0);
+      for (const Share& share : layout.shares)
+        homes.push_back(pool_->is_local(share.device) ? own_index(share.device) : 0);
     }
     assignment->done = [self = shared_from_this(), homes = std::move(homes), first = order.first_output](
                            std::vector<at::Tensor> outputs, const wire::Outcome& outcome) {

@@ -28,6 +28,22 @@ inline std::shared_ptr<const Plan> sample_plan(Strategy strategy) {
   return std::make_shared<const Plan>(Planner().plan(step.on(sample_pool(), strategy)));
 }
 
+/// A few nodes, which a fuzzer gets through many times as fast.
+inline std::shared_ptr<const Plan> short_plan(Strategy strategy, int pin) {
+  Problem problem{.graph = {}, .inputs = {}, .replaces = {1}, .machine = sample_pool(), .strategy = strategy};
+  Graph& graph = problem.graph;
+  for (const bool is_weight : {false, true}) {
+    graph.inputs.push_back(graph.add_value({DType::kFloat, {3, 3}}));
+    problem.inputs.push_back({.layout = Layout::whole(kHost), .donated = true, .parameter = is_weight, .pin = pin});
+  }
+  const Node origin;
+  Rewriter pen(graph, origin, {});
+  const Rewriter::Value weight{graph.inputs[1]};
+  const auto product = pen.call("aten::mm", {{"self", Rewriter::Value{graph.inputs[0]}}, {"mat2", weight}});
+  graph.outputs = {pen.binary("aten::add.Tensor", weight, pen.unary("aten::relu", product)).id};
+  return std::make_shared<const Plan>(Planner().plan(problem));
+}
+
 inline std::vector<std::string> sample_commands() {
   const Type type{DType::kHalf, {2, 3}, {1, 0}};
   std::vector<Command> commands{
@@ -35,12 +51,15 @@ inline std::vector<std::string> sample_commands() {
       {Connect{{{0, 0}, {2, 1}}, 7, 1024}},
       {Measure{1, true}},
       {Open{sample_pool()}},
-      {Order{3, {true, int64_t{-5}, UINT64_MAX, 0.5, std::complex(1.0, 2.0)}, {{7, true}}, {true, false}, 9, true, {6}}},
+      {Order{
+          3, {true, int64_t{-5}, UINT64_MAX, 0.5, std::complex(1.0, 2.0)}, {{7, true}}, {true, false}, 9, true, {6}}},
       {Put{4, 1, type, 1 << 30}},
       {Fetch{4, type, 1 << 30}},
       {Stop{3}}};
   for (const Strategy strategy : {Strategy::kSingle, Strategy::kData, Strategy::kPipeline, Strategy::kTensor})
     commands.push_back({Define{5, sample_plan(strategy)}});
+  for (const int pin : {kUnpinned, 1, 2})
+    commands.push_back({Define{6, short_plan(pin == kUnpinned ? Strategy::kData : Strategy::kSingle, pin)}});
   std::vector<std::string> encoded;
   encoded.reserve(commands.size());
   for (const Command& command : commands) encoded.push_back(encode(command));

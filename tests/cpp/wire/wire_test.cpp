@@ -161,7 +161,8 @@ Machine two_machines(double bytes_per_second) {
   Machine machine = Machine::of_cpus(2);
   machine.shared_memory = false;
   machine.devices[1].rank = 1;
-  for (const auto& [from, to] : {std::pair{kHost, 1}, {0, 1}, {1, 0}}) machine.link(from, to) = {bytes_per_second, 5e-5};
+  for (const auto& [from, to] : {std::pair{kHost, 1}, {0, 1}, {1, 0}})
+    machine.link(from, to) = {bytes_per_second, 5e-5};
   return machine;
 }
 
