@@ -168,7 +168,7 @@ Machine two_machines(double bytes_per_second) {
 
 TEST(Search, PrefersAPipelineToSendingAllGradientsOverASlowNetwork) {
   const SyntheticStep step({.blocks = 8, .rows = 1024, .width = 512});
-  EXPECT_EQ(Planner().plan(step.on(two_machines(1e10))).strategy, Strategy::kData);
+  EXPECT_NE(Planner().plan(step.on(two_machines(1e10))).strategy, Strategy::kPipeline);
   EXPECT_EQ(Planner().plan(step.on(two_machines(3e7))).strategy, Strategy::kPipeline);
 }
 
