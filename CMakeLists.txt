@@ -8,6 +8,7 @@ option(TUTTI_ENGINE "Build the half that needs LibTorch" ON)
 option(TUTTI_TESTS "Build the C++ tests" OFF)
 option(TUTTI_EXAMPLES "Build the C++ examples" OFF)
 option(TUTTI_WERROR "Treat warnings as errors" OFF)
+option(TUTTI_UNITY "Compile each folder as one file, which is faster for a whole build and slower for an edit" OFF)
 option(TUTTI_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 include(cmake/toolchain.cmake)

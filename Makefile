@@ -19,9 +19,11 @@ OPTIONS_build/tsan := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_RACE
 OPTIONS_build/sanitize := -DTUTTI_ENGINE=OFF -DTUTTI_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
 OPTIONS_build/fuzz := $(OPTIONS_build/sanitize) -DTUTTI_FUZZ=ON -DCMAKE_CXX_COMPILER=$(CLANG)
 
-# $(call compile,FOLDER,TARGETS). WERROR=ON or OFF is remembered by the folder, because a change rebuilds everything.
+SWITCHES := $(strip $(foreach switch,WERROR UNITY,$(if $($(switch)),-DTUTTI_$(switch)=$($(switch)))))
+
+# $(call compile,FOLDER,TARGETS). WERROR and UNITY, ON or OFF, are remembered by the folder: a change rebuilds everything.
 define compile
-$(if $(WERROR),@$(call LOCK,$(1)) $(BIN)/cmake -S . -B $(1) -DTUTTI_WERROR=$(WERROR) --log-level=WARNING)
+$(if $(SWITCHES),@$(call LOCK,$(1)) $(BIN)/cmake -S . -B $(1) $(SWITCHES) --log-level=WARNING)
 @$(call LOCK,$(1)) $(BIN)/ninja -C $(1) -j $(JOBS) $(2)
 endef
 
@@ -103,6 +105,7 @@ bench: setup ## time tutti beside its peers, then its overheads, growth and stra
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/overheads.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/growth.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/forecast.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/pipelines.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/strategies.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/nodes.py)

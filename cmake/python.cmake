@@ -12,6 +12,7 @@ find_library(torch_python torch_python PATHS ${TORCH_ROOT}/lib ${TORCH_PYTHON_PR
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
 Python_add_library(tutti_python MODULE WITH_SOABI ${binding_sources})
+tutti_unite(tutti_python)
 set_target_properties(tutti_python PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${package_dir})
 target_include_directories(tutti_python PRIVATE src)
 target_link_libraries(tutti_python PRIVATE tutti::tutti tutti_openmp ${torch_python})

@@ -2,6 +2,7 @@
 
 tutti_glob(sim_sources src sim)
 add_library(tutti_sim SHARED ${sim_sources})
+tutti_unite(tutti_sim)
 set_target_properties(tutti_sim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package_dir})
 target_include_directories(tutti_sim PUBLIC src)
 target_link_libraries(tutti_sim PUBLIC tutti::torch Threads::Threads)

@@ -10,15 +10,22 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
-from check_includes import closure
+from check_includes import closure, includes
 
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
+
+
+def sources_of(file: Path) -> list[Path]:
+    """The files that a unity build has joined are checked one by one, which also shows a missing include."""
+    if file.parent.name != "Unity":
+        return [file.resolve()]
+    return [Path(name).resolve() for _, name in includes(file)]
 
 
 def compile_commands(root: Path, build: Path) -> dict[Path, list[str]]:
     """One command for each of the project's files. Of a kernel's several, the last has the most code enabled."""
     entries = json.loads((build / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]).resolve(): shlex.split(entry["command"]) for entry in entries}
+    commands = {file: shlex.split(entry["command"]) for entry in entries for file in sources_of(Path(entry["file"]))}
     return {
         file: command[: command.index("-o")]
         for file, command in commands.items()

@@ -11,24 +11,24 @@
 namespace tutti {
 namespace {
 
-using Arguments = std::span<c10::IValue>;
+using BoxedArguments = std::span<c10::IValue>;
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 
-void cast(Arguments arguments, at::ScalarType dtype) {
+void cast(BoxedArguments arguments, at::ScalarType dtype) {
   for (c10::IValue& argument : arguments) {
     argument = map_tensors(argument,
                            [&](const at::Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kType); });
   }
 }
 
-void to_lower(const c10::FunctionSchema& /*schema*/, Arguments arguments) {
+void to_lower(const c10::FunctionSchema& /*schema*/, BoxedArguments arguments) {
   cast(arguments, at::autocast::get_autocast_dtype(kType));
 }
 
-void to_float(const c10::FunctionSchema& /*schema*/, Arguments arguments) { cast(arguments, at::kFloat); }
+void to_float(const c10::FunctionSchema& /*schema*/, BoxedArguments arguments) { cast(arguments, at::kFloat); }
 
-void to_widest(const c10::FunctionSchema& /*schema*/, Arguments arguments) {
+void to_widest(const c10::FunctionSchema& /*schema*/, BoxedArguments arguments) {
   at::ScalarType widest = at::autocast::get_autocast_dtype(kType);
   for (const c10::IValue& argument : arguments) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
@@ -38,19 +38,19 @@ void to_widest(const c10::FunctionSchema& /*schema*/, Arguments arguments) {
   cast(arguments, widest);
 }
 
-void float_unless_given(const c10::FunctionSchema& schema, Arguments arguments) {
+void float_unless_given(const c10::FunctionSchema& schema, BoxedArguments arguments) {
   c10::IValue& dtype = arguments[schema.argumentIndexWithName("dtype").value()];
   if (dtype.isNone() && at::autocast::is_eligible(arguments.front().toTensor(), kType)) dtype = at::kFloat;
 }
 
-template <void (*kPolicy)(const c10::FunctionSchema&, Arguments)>
+template <void (*kPolicy)(const c10::FunctionSchema&, BoxedArguments)>
 void with_policy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard once(c10::DispatchKey::AutocastPrivateUse1);
   kPolicy(op.schema(), std::span(*stack).last(op.schema().arguments().size()));
   op.callBoxed(stack);
 }
 
-template <void (*kPolicy)(const c10::FunctionSchema&, Arguments)>
+template <void (*kPolicy)(const c10::FunctionSchema&, BoxedArguments)>
 void add(torch::Library& m, std::initializer_list<const char*> names) {
   for (const char* name : names) m.impl(name, torch::CppFunction::makeFromBoxedFunction<with_policy<kPolicy>>());
 }

@@ -14,23 +14,23 @@
 namespace tutti {
 namespace {
 
-constexpr auto kType = c10::DeviceType::PrivateUse1;
+constexpr auto kDeviceType = c10::DeviceType::PrivateUse1;
 
 using Clock = std::chrono::steady_clock;
 
-void synchronize() {
+void drain_pool() {
   translating_errors([] { Recorder::get().synchronize(); });
 }
 
 /// One device with one stream. The tape orders everything, so an event has nothing to hold back.
-class Guard final : public c10::impl::NoOpDeviceGuardImpl<kType> {
+class Guard final : public c10::impl::NoOpDeviceGuardImpl<kDeviceType> {
  public:
   c10::Device exchangeDevice(c10::Device device) const override {
     setDevice(device);
     return getDevice();
   }
   void setDevice(c10::Device device) const override { check_device(device); }
-  c10::Device getDevice() const override { return {kType, 0}; }
+  c10::Device getDevice() const override { return {kDeviceType, 0}; }
   c10::Stream getStream(c10::Device /*device*/) const noexcept override {
     return c10::Stream(c10::Stream::DEFAULT, getDevice());
   }
@@ -45,7 +45,7 @@ class Guard final : public c10::impl::NoOpDeviceGuardImpl<kType> {
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
     if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
-    synchronize();
+    drain_pool();
     if (*event == nullptr) *event = new Clock::time_point;
     time_of(*event) = Clock::now();
   }
@@ -58,9 +58,9 @@ class Guard final : public c10::impl::NoOpDeviceGuardImpl<kType> {
   }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
-  void synchronizeEvent(void* /*event*/) const override { synchronize(); }
-  void synchronizeStream(const c10::Stream& /*stream*/) const override { synchronize(); }
-  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { synchronize(); }
+  void synchronizeEvent(void* /*event*/) const override { drain_pool(); }
+  void synchronizeStream(const c10::Stream& /*stream*/) const override { drain_pool(); }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { drain_pool(); }
 
  private:
   static Clock::time_point& time_of(void* event) { return *static_cast<Clock::time_point*>(event); }
@@ -76,7 +76,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   void setCurrentDevice(c10::DeviceIndex /*index*/) const override {}
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex /*index*/) const override { return 0; }
   c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex /*index*/) const override { return 0; }
-  c10::Device getDeviceFromPtr(void* /*data*/) const override { return {kType, 0}; }
+  c10::Device getDeviceFromPtr(void* /*data*/) const override { return {kDeviceType, 0}; }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override { return default_generator(); }
   at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override { return new_generator(); }
@@ -96,8 +96,8 @@ void check_device(c10::Device device) {
 
 void register_device_type() {
   c10::register_privateuse1_backend("tutti");
-  c10::SetAllocator(kType, cell_allocator());
-  c10::impl::registerDeviceGuard(kType, new Guard);
+  c10::SetAllocator(kDeviceType, cell_allocator());
+  c10::impl::registerDeviceGuard(kDeviceType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   register_profiler();
 }

@@ -178,6 +178,7 @@ void Recorder::raise_any_failure(const Waiter& waiter) {
 
 void Recorder::before_tracked_op(std::span<const at::Tensor* const> operands) {
   if (after_backward_ && (updates_pending_ || over_soft_bound())) launch_to_boundary("a new forward pass begins");
+  keep_backward_on_this_thread();
   after_backward_ = false;
   in_forward_ = true;
   // If this step fails, the parameter must have a value to fall back to.

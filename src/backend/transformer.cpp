@@ -26,10 +26,11 @@ using torch::jit::Stack;
 /// The `mask_type` of a mask that is batch x keys. The others broadcast to batch x heads x queries x keys.
 constexpr int64_t kKeyPadding = 1;
 
-std::tuple<Tensor, Tensor> attention(const Tensor& query, const Tensor& key, const Tensor& value, int64_t width,
-                                     int64_t heads, const Tensor& in_weight, const Tensor& in_bias,
-                                     const Tensor& out_weight, const Tensor& out_bias, const MaybeTensor& mask,
-                                     bool need_weights, bool average_weights, std::optional<int64_t> mask_type) {
+std::tuple<Tensor, Tensor> multi_head_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                                int64_t width, int64_t heads, const Tensor& in_weight,
+                                                const Tensor& in_bias, const Tensor& out_weight, const Tensor& out_bias,
+                                                const MaybeTensor& mask, bool need_weights, bool average_weights,
+                                                std::optional<int64_t> mask_type) {
   TORCH_CHECK(query.dim() == 3 && query.size(2) == width, "expected a 3-D `query` of width ", width, ", got ",
               query.sizes());
   TORCH_CHECK(heads > 0 && width % heads == 0, "`embed_dim` must divide evenly by `num_heads`");
@@ -69,8 +70,8 @@ Tensor encoder_layer(const Tensor& source, int64_t width, int64_t heads, const T
     return norm_first ? x.add(block(norm(x))) : norm(x.add(block(x)));
   };
   const Tensor attended = residual(source, norm_weight_1, norm_bias_1, [&](const Tensor& x) {
-    return std::get<0>(
-        attention(x, x, x, width, heads, in_weight, in_bias, out_weight, out_bias, mask, false, false, mask_type));
+    return std::get<0>(multi_head_attention(x, x, x, width, heads, in_weight, in_bias, out_weight, out_bias, mask,
+                                            false, false, mask_type));
   });
   return residual(attended, norm_weight_2, norm_bias_2, [&](const Tensor& x) {
     const Tensor hidden = at::linear(x, weight_1, bias_1);
@@ -162,7 +163,7 @@ void to_padded_tensor(const c10::OperatorHandle& op, Stack* stack) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
-  m.impl("_native_multi_head_attention", TORCH_FN(attention));
+  m.impl("_native_multi_head_attention", TORCH_FN(multi_head_attention));
   m.impl("_transformer_encoder_layer_fwd", TORCH_FN(encoder_layer));
   m.impl("_nested_tensor_from_mask", TORCH_FN(nested_from_mask));
   m.impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(is_left_aligned));

@@ -125,7 +125,7 @@ class Writer {
   }
 };
 
-void require(bool holds, const char* fault) {
+void expect(bool holds, const char* fault) {
   if (!holds) throw Error(std::string("a message from another machine is malformed: ") + fault + ".");
 }
 
@@ -157,7 +157,7 @@ class Reader {
       if (next<bool>()) value = next<typename T::value_type>();
     } else if constexpr (kIs<T, std::shared_ptr>) {
       // Pointers are the only way to recur: a plan has chains, whose links have none.
-      require(++depth_ <= 2, "it is nested too deeply");
+      expect(++depth_ <= 2, "it is nested too deeply");
       using Held = std::remove_const_t<typename T::element_type>;
       value = std::make_shared<Held>(next<Held>());
       --depth_;
@@ -177,7 +177,7 @@ class Reader {
 
  private:
   std::string_view take(size_t count) {
-    require(count <= rest_.size(), "it ends too soon");
+    expect(count <= rest_.size(), "it ends too soon");
     const std::string_view taken = rest_.substr(0, count);
     rest_.remove_prefix(count);
     return taken;
@@ -186,20 +186,20 @@ class Reader {
   int64_t integer(int64_t least, int64_t most) {
     uint64_t bits = 0;
     for (int shift = 0, more = 1; more != 0; shift += 7) {
-      require(shift < 64, "a number is too long");
+      expect(shift < 64, "a number is too long");
       const auto byte = static_cast<uint8_t>(take(1).front());
       bits |= uint64_t{byte & 0x7FU} << shift;
       more = byte >> 7;
     }
     const auto value = static_cast<int64_t>((bits >> 1) ^ (0 - (bits & 1)));
-    require(value >= least && value <= most, "a number or a length is out of range");
+    expect(value >= least && value <= most, "a number or a length is out of range");
     return value;
   }
 
   /// Of a list, each of whose elements takes at least one byte here and `each` in memory.
   size_t length(size_t each) {
     const auto count = static_cast<size_t>(integer(0, std::ssize(rest_)));
-    require(count * each <= room_, "it would take too much memory");
+    expect(count * each <= room_, "it would take too much memory");
     room_ -= count * each;
     return count;
   }
@@ -232,10 +232,10 @@ std::string encode(const Message& message) {
 
 template <typename Message>
 Message decode(std::string_view bytes) {
-  require(bytes.size() <= kMostBytes, "it is too long");
+  expect(bytes.size() <= kMostBytes, "it is too long");
   Reader reader(bytes);
   auto message = reader.next<Message>();
-  require(reader.at_end(), "it goes on past its end");
+  expect(reader.at_end(), "it goes on past its end");
   return message;
 }
 

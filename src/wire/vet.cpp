@@ -18,8 +18,6 @@ void require(bool holds, const char* fault) {
   if (!holds) refuse(fault);
 }
 
-bool is_index(int64_t index, size_t size) { return index >= 0 && static_cast<size_t>(index) < size; }
-
 class PlanCheck {
  public:
   PlanCheck(const Plan& plan, const Machine& machine)

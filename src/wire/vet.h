@@ -32,4 +32,6 @@ bool may_run_on_worker(std::string_view op);
 
 [[noreturn]] void refuse(const std::string& fault);
 
+inline bool is_index(int64_t index, size_t size) { return index >= 0 && static_cast<size_t>(index) < size; }
+
 }  // namespace tutti::wire

@@ -13,8 +13,6 @@ constexpr size_t kLongestFormula = 4096;
 
 using ChainRef = std::shared_ptr<const Chain>;
 
-bool is_index(int64_t index, size_t size) { return index >= 0 && static_cast<size_t>(index) < size; }
-
 bool broadcasts(const Shape& from, const Shape& to) {
   return from.size() <= to.size() &&
          std::equal(from.rbegin(), from.rend(), to.rbegin(), [](int64_t a, int64_t b) { return a == b || a == 1; });

@@ -43,6 +43,12 @@ def backward_hook(stall):
     y.sum().backward()
 
 
+def backward_hook_on_autograds_thread(stall):
+    (weight() * 2).sum().backward()
+    torch.autograd.set_multithreading_enabled(True)
+    backward_hook(stall)
+
+
 def pool_start(stall):
     stall()
     weight()
@@ -58,7 +64,7 @@ def busy_cpus(stall):
     x.cpu()
 
 
-WAITS = [read, back_pressure, backward_hook, pool_start, busy_cpus]
+WAITS = [read, back_pressure, backward_hook, backward_hook_on_autograds_thread, pool_start, busy_cpus]
 
 
 def be_interrupted(wait, pipe):

@@ -17,7 +17,7 @@ Dims normalised(Sketch& s, Split split) {
   return input;
 }
 
-double count_of(const Rewriter& r) {
+double count_per_channel(const Rewriter& r) {
   const int64_t count = r.type("input").numel() / r.shape("input")[1];
   return static_cast<double>(count);
 }
@@ -45,7 +45,7 @@ void rewrite_train(Rewriter& r) {
   const Value moments = r.call("tutti::moments", {{"self", r.input("input")}, {"dim", dims}}, DType::kDouble);
   const std::vector<Value> whole = r.call_all("tutti::mean_and_m2", {{"self", moments}});
   const Value mean = whole[0];
-  const Value variance = r.divide(whole[1], count_of(r));
+  const Value variance = r.divide(whole[1], count_per_channel(r));
 
   const DType dtype = r.result_type(1).dtype;
   r.replace(0, r.call("aten::native_batch_norm", {{"input", r.input("input")},
@@ -65,7 +65,7 @@ void rewrite_train(Rewriter& r) {
     r.replace(result, r.call("aten::lerp.Scalar", {{"self", before}, {"end", now}, {"weight", r.arg("momentum")}}));
   };
   update(3, "running_mean", mean);
-  update(4, "running_var", r.divide(whole[1], count_of(r) - 1));
+  update(4, "running_var", r.divide(whole[1], count_per_channel(r) - 1));
 }
 
 void backward(Sketch& s) {
@@ -102,8 +102,8 @@ void rewrite_backward(Rewriter& r) {
 
   const Value invstd = wide(r.input("save_invstd"));
   const Value mean = r.reshape(wide(r.input("save_mean")), per_channel);
-  const Value offset = r.reshape(r.divide(sums[2], count_of(r)), per_channel);
-  const Value slope = r.reshape(times(invstd, r.divide(sums[1], count_of(r))), per_channel);
+  const Value offset = r.reshape(r.divide(sums[2], count_per_channel(r)), per_channel);
+  const Value slope = r.reshape(times(invstd, r.divide(sums[1], count_per_channel(r))), per_channel);
   const Value scale = r.reshape(r.has("weight") ? times(invstd, wide(r.input("weight"))) : invstd, per_channel);
   const Value projection = times(minus(wide(r.input("input")), mean), slope);
   r.replace(0, times(minus(minus(wide(r.input("grad_out")), offset), projection), scale));

@@ -86,8 +86,8 @@ Complaint out_of_bounds(int64_t dim, int64_t size) {
 }
 
 /// The dimension of `self` that `dim` names.
-struct Axis {
-  explicit Axis(const DeviceCall& call) {
+struct IndexedDim {
+  explicit IndexedDim(const DeviceCall& call) {
     const Tensor self = call.tensor("self");
     dim = c10::maybe_wrap_dim(call["dim"].toInt(), self.dim());
     if (self.dim() > 0) size = self.size(dim);
@@ -101,10 +101,10 @@ Results embedding(DeviceCall& call) {
   return run_with(call, "indices", below(rows), out_of_range);
 }
 
-Results by_slices(DeviceCall& call) { return run_with(call, "index", below(Axis(call).size), out_of_range); }
+Results by_slices(DeviceCall& call) { return run_with(call, "index", below(IndexedDim(call).size), out_of_range); }
 
 Results by_elements(DeviceCall& call) {
-  const Axis axis(call);
+  const IndexedDim axis(call);
   return run_with(call, "index", below(axis.size), out_of_bounds(axis.dim, axis.size));
 }
 
@@ -123,7 +123,7 @@ Tensor fill_where(const Tensor& self, const Tensor& mask, int64_t first_dim, con
 }
 
 Results index_fill(DeviceCall& call) {
-  const Axis axis(call);
+  const IndexedDim axis(call);
   const Tensor index =
       harmless(call, call.tensor("index"), from_either_end(axis.size), out_of_bounds(axis.dim, axis.size));
   const Tensor value = call.tensor("value");
