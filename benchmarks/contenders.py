@@ -246,8 +246,22 @@ class TuttiOnOne(Tutti):
     def start(self) -> None:
         os.environ["TUTTI_DEVICES"] = "cuda:0" if self.gpus else "1xcpu"
         if not self.gpus:
-            take_cores(0, usable_cores())
+            take_cores(self.rank, usable_cores())
         super().start()
+
+
+class TuttiTwice(TuttiOnOne):
+    """Two of those at once, which share nothing but the hardware. No split of one job can scale better than they do."""
+
+    @staticmethod
+    def count_processes(gpus: bool) -> int:
+        return 2
+
+    @classmethod
+    def tunings(cls, name: str, job: Job, gpus: bool) -> list[Tuning]:
+        if gpus:
+            raise Refused("GPUs don't slow each other down as cores do")
+        return [{}]
 
 
 PEERS: dict[str, type[Stock]] = {
@@ -259,4 +273,4 @@ PEERS: dict[str, type[Stock]] = {
     "fsdp2": Fsdp,
     "pipelining": Pipelining,
 }
-CONTENDERS = PEERS | {"tutti": Tutti, "tutti_one": TuttiOnOne}
+CONTENDERS = PEERS | {"tutti": Tutti, "tutti_one": TuttiOnOne, "tutti_twice": TuttiTwice}

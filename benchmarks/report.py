@@ -75,6 +75,8 @@ def compare(row: dict[str, Result]) -> dict[str, float]:
     memories = {"memory / stock": "stock", "memory / ddp": "ddp"}
     ours = row["tutti"]
     ratios = {title: row[name].median / ours.median for title, name in speeds.items() if name in row}
+    if {"tutti_one", "tutti_twice"} <= row.keys():
+        ratios["two copies / one"] = 2 * row["tutti_one"].median / row["tutti_twice"].median
     return ratios | {title: ours.peak_bytes / row[name].peak_bytes for title, name in memories.items() if name in row}
 
 
@@ -126,7 +128,7 @@ def draw(run: Run) -> str:
     panels = {}
     for job, row in run.results.items():
         if peer := fastest_peer(row):
-            panels[job] = [bar(name, each, row[peer].median) for name, each in row.items() if name != "tutti_one"]
+            panels[job] = [bar(name, row[name], row[peer].median) for name in (*PEERS, "tutti") if name in row]
     return chart.draw("Speed as a multiple of the fastest peer's, with the range of the rounds", run.machine, panels)
 
 

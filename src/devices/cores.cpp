@@ -2,11 +2,14 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/thread_name.h>
 #include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <future>
+#include <mutex>
 #include <numeric>
 #include <set>
 #include <thread>
@@ -108,16 +111,28 @@ void on_all_cores(c10::function_ref<void()> work) {
   work();
 }
 
+// GNU's runtime stops spinning once its teams have more threads than there are CPUs. Its setting for that is read
+// before tutti is loaded. So a thread starts one such team, and sleeps with it for good.
+void stop_openmp_from_spinning() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    std::promise<void> started;
+    const std::future<void> future = started.get_future();
+    std::thread([started = std::move(started)]() mutable {
+      c10::setThreadName("openmp asleep");
+      adopt_cores({.cpus = {}, .threads = static_cast<int>(allowed_cpus().size()) + 1});
+      started.set_value();
+      while (true) pause();
+    }).detach();
+    future.wait();
+  });
+}
+
 void adopt_cores(const CoreGroup& group) {
   // ATen gives a thread the process-wide count at its first parallel op, which would undo ours, so get that over with.
   // It remembers doing so in an inline function, of which LibTorch and this library each have a copy.
   at::get_num_threads();
   at::internal::lazy_init_num_threads();
-
-  // After a script's own parallel op, OpenMP's threads spin for milliseconds on the cores that the workers need. GNU's
-  // runtime stops that once it has more threads than there are cores. So each worker keeps a team, if only asleep.
-  omp_set_num_threads(std::max(group.threads, 2));
-  pin_team(allowed_cpus());
 
   omp_set_num_threads(group.threads);
   set_blas_threads(group.threads);

@@ -21,6 +21,9 @@ std::vector<CoreGroup> core_groups(int devices);
 /// Other threads keep their own counts.
 void adopt_cores(const CoreGroup& group);
 
+/// After a script's own parallel op, OpenMP's threads would spin for milliseconds on the cores that workers need.
+void stop_openmp_from_spinning();
+
 /// While one lives, its thread's ATen calls use so many threads.
 class ThreadScope {
  public:

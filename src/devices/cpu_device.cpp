@@ -47,6 +47,7 @@ class CpuDevice final : public Device {
 }  // namespace
 
 std::shared_ptr<Device> make_cpu_device(int index, CoreGroup cores) {
+  stop_openmp_from_spinning();
   return std::make_shared<CpuDevice>(index, std::move(cores));
 }
 

@@ -1,5 +1,6 @@
 // Float convolutions with 3x3 filters and a stride of 1, by Winograd's F(2x2, 3x3) as Lavin and Gray apply it: 16
-// products for four results, where the definition has 36. Its transforms only add and halve, so it rounds no worse.
+// products for four results, where the definition has 36. Its transforms only add and halve, so it rounds about as
+// little.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,6 @@
 #include "runtime/executor.h"
 
+#include <ATen/record_function.h>
 #include <c10/util/thread_name.h>
 
 #include <chrono>
@@ -152,6 +153,8 @@ void Executor::submit(std::shared_ptr<const Program> program, Launch launch) {
   lock.unlock();
   if (!is_slight) return state.work_ready.notify_all();
   const PlainDispatch plain;
+  // The profiler has seen these ops already, when they were recorded.
+  const at::DisableRecordFunctionGuard unprofiled;
   own.execute_alone(earlier);
   lock.lock();
   state.finish(own, lock);

@@ -2,12 +2,19 @@
 
 #include <map>
 
+#include "rules/table.h"
 #include "wire/routes.h"
 
 namespace tutti {
 namespace {
 
 constexpr double kSlightSeconds = 1.5e-4;
+
+/// An op without a rule may take any time, or fail on its data as some with a rule may.
+bool is_predictable(const Node& node) {
+  const Rule* rule = find_rule(node.op);
+  return node.work != Work::kUnruled && (rule == nullptr || !rule->fallible);
+}
 
 }  // namespace
 
@@ -33,9 +40,8 @@ Program::Program(Plan planned, const Machine& machine, int rank)
   for (const std::vector<int>& stream : plan.streams) working_devices += stream.empty() ? 0 : 1;
   double seconds = 0;
   for (const Forecast::Device& device : plan.forecast.devices) seconds += device.busy_seconds;
-  // An op without a rule may take any time, and only a wait for a worker can be interrupted.
-  is_slight = machine.shared_memory && seconds < kSlightSeconds &&
-              std::ranges::count(graph.nodes, Work::kUnruled, &Node::work) == 0;
+  is_slight = machine.shared_memory && plan.strategy == Strategy::kSingle && seconds < kSlightSeconds &&
+              std::ranges::all_of(graph.nodes, is_predictable);
   if (machine.ranks() > 1) routes = std::make_shared<const Routes>(plan, machine, rank);
   for (const auto& [link, best] : largest) {
     if (best.first > 0) sampled.push_back(-best.second);

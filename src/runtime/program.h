@@ -32,7 +32,7 @@ struct Program {
   std::vector<int> sampled;
   /// How many devices have any node.
   int working_devices = 0;
-  /// It is for CPU devices, and takes less time than handing it to their workers and hearing back.
+  /// It is for a CPU device, and takes less time than handing it to a worker and hearing back.
   bool is_slight = false;
   /// What passes between machines. Null for a pool of one.
   std::shared_ptr<const Routes> routes;

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import bench
+import forecast
 import report
 from machine import count_flops
 from measure import Result
@@ -41,10 +43,11 @@ def test_summary_sets_tutti_against_the_fastest_peer_that_finished():
         "ddp": timed(40, peak_bytes=400),
         "tutti": timed(10, first_step_seconds=1.5),
         "tutti_one": timed(19),
+        "tutti_twice": timed(19.5),
     }
     results = dict.fromkeys(WORKLOADS, row) | {"shared_head": row | {"stock": timed(5)}, "gpt2": row}
     summary = cells(report.summary(results))
-    assert list(summary["gpt2"].values()) == ["fused", "2.00", "4.00", "1.90", "0.50", "0.25", "+0.50"]
+    assert list(summary["gpt2"].values()) == ["fused", "2.00", "4.00", "1.90", "1.95", "0.50", "0.25", "+0.50"]
     assert summary["shared_head"]["fastest peer"] == "stock"
     assert summary["geometric mean of the six"]["speed / fastest peer"] == f"{(2**5 * 0.5) ** (1 / 6):.2f}"
 
@@ -96,3 +99,15 @@ def test_the_others_go_on_after_a_failure_and_tuttis_fails_the_run(tmp_path):
     assert "2xnothing" in results["tutti"].failure
     assert results["pipelining"].refusal
     assert len(results["stock"].milliseconds) == 1
+
+
+def test_a_forecast_gains_from_more_devices_and_faster_links():
+    job = WORKLOADS["dense_autoencoder"]("tutti", small=True)
+    job.step(*job.batch(0))
+    slow = forecast.Pool(flops=1e6, link_rate=1e4)
+    pools = [slow, replace(slow, devices=4), replace(slow, devices=4, link_rate=1e9)]
+    (alone, plan), (linked_slowly, _), (linked_well, _) = forecast.predict(job, 4, pools)
+    assert plan == "single"
+    assert alone > 4 * count_flops(WORKLOADS["dense_autoencoder"]("cpu", small=True)) / slow.flops
+    assert alone / 4 <= linked_well < alone / 3
+    assert linked_well < linked_slowly <= alone

@@ -133,6 +133,22 @@ def test_tanh_is_within_three_units_in_the_last_place():
     assert ((x.to("tutti").tanh().cpu() - exact).abs() / unit).max() <= 3
 
 
+@pytest.mark.own_pool
+def test_a_slight_graph_gives_the_same_bits_on_the_caller_and_behind_another():
+    tutti.configure(devices="2xcpu", strategy="auto")
+    x, busy = torch.randn(64, 96), torch.randn(1500, 1500).to("tutti")
+
+    def slight():
+        return (x.to("tutti").tanh() @ x.T.to("tutti")).sum(0).cpu()
+
+    alone = slight()
+    busy = busy @ busy
+    tutti._C.optimizer_stepped()  # launches without waiting
+    assert slight().equal(alone)
+    torch.testing.assert_close(alone, (x.tanh() @ x.T).sum(0), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.own_pool
 def test_a_large_op_without_a_rule_gives_the_same_bits_each_time():
     points = torch.randn(400, 100)
     first, *later = [torch.pdist(points.to("tutti") * 2).cpu() for _ in range(3)]

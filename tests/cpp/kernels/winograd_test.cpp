@@ -7,6 +7,8 @@
 #include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
 
+#include <limits>
+
 #include "devices/cores.h"
 
 namespace tutti::kernels {
@@ -85,7 +87,7 @@ TEST(Winograd, MatchesAtenForEveryEdge) {
   }
 }
 
-TEST(Winograd, RoundsAboutAsAtenDoes) {
+TEST(Winograd, RoundsAsFloatsUsuallyDo) {
   const Layer layer({4, 128, 96, 14, 14, 1, 1}, normals);
   const Results exact = layer.stock(at::kDouble);
   const Results stock = layer.stock(at::kFloat);
@@ -94,8 +96,9 @@ TEST(Winograd, RoundsAboutAsAtenDoes) {
     const auto error = [&](const Results& results) {
       return results[r].sub(exact[r]).norm().div(exact[r].norm()).item<double>();
     };
-    RecordProperty("errors_" + std::to_string(r), c10::str(error(own), " and ", error(stock)));
-    EXPECT_LT(error(own), 2 * error(stock)) << "result " << r;
+    // ATen's error depends on the kernel that oneDNN has for the processor.
+    EXPECT_LT(error(own), 4 * std::numeric_limits<float>::epsilon())
+        << "result " << r << ", against ATen's " << error(stock);
   }
 }
 

@@ -131,6 +131,8 @@ const std::vector<SampleRow>& sample_table() {
       {"_softmax_backward_data _log_softmax_backward_data", {"f(4,3,5) f(4,3,5) 1 7"}},
       {"_safe_softmax cumsum cumprod _logcumsumexp cummax cummin", {"f(4,3,5) 1", "f(4,5) -1"}},
       {"sort.stable", {"i3(4,5,3) True 1", "f(4,5) None -1 True"}},
+      {"gelu", {"f(4,6)", "f(4,6) 'tanh'", "s(4,6) 'tanh'"}},
+      {"gelu_backward", {"f(4,6) f(4,6)", "f(4,6) f(6) 'tanh'", "s(4,6) s(4,6) 'tanh'"}},
       {"topk", {"f(4,5,3) 2 1", "f(4,5) 5 -1 False"}},
       {"kthvalue", {"f(4,5,3) 2 1", "f(4,5) 1 -1 True"}},
       {"linalg_cross", {"f(4,3,5) f(4,3,1) 1", "f(1,3) f(5,3)"}},
