@@ -22,7 +22,7 @@ from workloads import WORKLOADS
 PEERS = ("ddp", "ddp_fused")
 VARIABLES = [{"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}] * 2
 WARMUP = 3
-FEWEST_STEPS = 3
+FEWEST_STEPS = 2
 
 
 def time_control(tensors: int, device: int) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="over loopback")
     parser.add_argument("--slow-jobs", nargs="*", choices=WORKLOADS, default=["wide_autoencoder"], help="at 1 Gbit/s")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.7, help="of one turn")
+    parser.add_argument("--seconds", type=float, default=0.5, help="of one turn")
     parser.add_argument("--as", dest="role", choices=["tutti", "ddp"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.role:

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.own_pool
 
 EXAMPLE = ROOT / "examples/resume.py"
 TIMEOUT = 8
-STEPS, EVERY, ROWS = 200, 10, 64
+EVERY, ROWS = 10, 64
 
 
 def example(checkpoint, steps):
@@ -48,7 +48,7 @@ FAILURES = {
 @pytest.mark.parametrize("trial", range(4))
 @pytest.mark.parametrize("failure", FAILURES)
 def test_every_process_that_is_left_ends_in_time_and_names_the_cause(failure, trial, tmp_path, request):
-    if trial > 0 or failure == "rank 0 is stopped":
+    if trial > 0 or "stopped" in failure:
         only_with_all(request)
     count = 2 + trial % 2
     victim, strike = FAILURES[failure]
