@@ -123,7 +123,8 @@ def test_a_direct_link_that_delivers_zeros_is_reported_and_avoided(tmp_path, req
         assert "failed its check at node0/sim:0: it delivers wrong data" in cluster.errors(0)
 
 
-def test_doctor_examines_the_whole_pool():
+def test_doctor_examines_the_whole_pool(request):
+    only_with_all(request)
     with start(["doctor", "--json"], TWO) as cluster:
         assert cluster.statuses(120) == [0, 0], cluster.all_errors()
         findings = json.loads(cluster.processes[0].stdout.read())
@@ -133,8 +134,9 @@ def test_doctor_examines_the_whole_pool():
     assert [run["ok"] for run in findings["training"]] == [True] * 4
 
 
-def test_the_interface_for_cpp_outlasts_the_timeouts_of_its_store_and_backend():
+def test_the_interface_for_cpp_outlasts_the_timeouts_of_its_store_and_backend(request):
     """join_machines, serve and dismiss_machines are called as a C++ program calls them."""
+    only_with_all(request)
     source = """if True:
         import datetime, sys, time, torch, torch.distributed as dist, tutti
         store, rank, size = next(dist.rendezvous("env://"))
