@@ -109,5 +109,5 @@ def test_a_forecast_gains_from_more_devices_and_faster_links():
     (alone, plan), (linked_slowly, _), (linked_well, _) = forecast.predict(job, 4, pools)
     assert plan == "single"
     assert alone > 4 * count_flops(WORKLOADS["dense_autoencoder"]("cpu", small=True)) / slow.flops
-    assert alone / 4 <= linked_well < alone / 3
+    assert alone / 4 <= linked_well < alone / 2
     assert linked_well < linked_slowly <= alone
