@@ -133,9 +133,7 @@ def _join() -> None:
             store = _fresh_part_of(store, rank, size)
             _compare_versions(store, rank, size)
             with threads_that_wait_their_turn():
-                gloo = _c10d.ProcessGroupGloo(
-                    _c10d.PrefixStore("gloo", store), rank, size, timeout
-                )
+                gloo = _c10d.ProcessGroupGloo(_c10d.PrefixStore("gloo", store), rank, size, timeout)
         except Error:
             raise
         except (RuntimeError, ValueError) as error:
