@@ -136,13 +136,21 @@ ValueId Supply::piece(ValueId value, const Cut& cut, const Share& share) {
     if (found != where.shares->end() && *found == share) return part(value, found - where.shares->begin());
   }
   return remembered(value, cut, share, is_input(value), [&] {
-    // A piece of a broadcast is a smaller broadcast.
     if (const int view = view_of(value); view >= 0) {
       const Signature& signature = *analysis_.signatures[view];
+      const ValueId source = graph_.nodes[view].inputs.front();
       const auto axis = signature.axis_of(signature.results.front().dims, cut);
-      if (axis && !signature.cut_of(signature.operands.front(), *axis) && !(where.in_pieces() && where.cut == cut)) {
-        return emit_view(localised(view, *axis, share), whole(graph_.nodes[view].inputs.front(), share.device),
-                         piece_type(graph_.values[value], cut, share));
+      const auto source_cut = axis ? signature.cut_of(signature.operands.front(), *axis) : std::nullopt;
+      const auto view_over = [&](ValueId operand) {
+        return emit_view(localised(view, *axis, share), operand, piece_type(graph_.values[value], cut, share));
+      };
+      // A piece of a broadcast is a smaller broadcast.
+      if (axis && !source_cut && !(where.in_pieces() && where.cut == cut))
+        return view_over(whole(source, share.device));
+      // The backward pass views a batch afresh, which must not upload it again.
+      if (source_cut && where.on_host() && !shared_memory_ &&
+          graph_.values[value].numel() >= graph_.values[source].numel()) {
+        return view_over(piece(source, *source_cut, share));
       }
     }
     if (where.in_pieces()) return recut(value, cut, share);

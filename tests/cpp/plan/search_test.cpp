@@ -55,6 +55,28 @@ TEST(Search, SplitsTheWeightsOfAWideLayerWithASmallBatch) {
   }
 }
 
+TEST(Search, UploadsABatchOnceThoughItIsViewedTwice) {
+  Problem problem{.graph = {},
+                  .inputs = {{Layout::whole(kHost), true}},
+                  .replaces = {-1, -1},
+                  .machine = imagined_gpus(2),
+                  .strategy = Strategy::kData};
+  Graph& graph = problem.graph;
+  graph.inputs = {graph.add_value({DType::kFloat, {16, 100, 64}})};
+  const Node origin;
+  Rewriter pen(graph, origin, {});
+  for (const char* op : {"aten::tanh", "aten::exp"})
+    graph.outputs.push_back(pen.unary(op, pen.reshape({graph.inputs.front()}, {1600, 64})).id);
+
+  const Plan plan = Planner().plan(problem);
+  int64_t uploaded = 0;
+  for (const Node& node : plan.program.nodes) {
+    if (node.op == ops::kTransfer) uploaded += plan.program.values[node.outputs.front()].bytes();
+  }
+  EXPECT_EQ(plan.strategy, Strategy::kData);
+  EXPECT_EQ(uploaded, graph.values[graph.inputs.front()].bytes());
+}
+
 TEST(Search, ReplicatesAPipelineThatHasFewerLayersThanThePoolHasDevices) {
   const Plan plan = plan_of({.blocks = 1, .rows = 8192}, imagined_gpus(6), Strategy::kPipeline);
   EXPECT_THAT(to_text(plan.recipe, 6), HasSubstr("3 stages x 2 replicas"));
