@@ -32,7 +32,7 @@ bool suits_winograd(const Tensor& images, at::IntArrayRef weight, const Convolut
   constexpr std::array<int64_t, 2> kOnes{1, 1};
   return images.scalar_type() == at::kFloat && weight[2] == 3 && weight[3] == 3 && geometry.stride == kOnes &&
          geometry.dilation == kOnes && geometry.groups == 1 &&
-         kernels::worth_transforming(weight[0], weight[1], images.numel() / images.size(1));
+         kernels::worth_transforming(weight[0], weight[1], images.size(0) * images.size(2) * images.size(3));
 }
 
 }  // namespace

@@ -70,6 +70,15 @@ def test_a_model_may_be_channels_last_itself():
     assert_as_accurate_as_stock(model, torch.randn(6, 3, 12, 12).contiguous(memory_format=torch.channels_last))
 
 
+@pytest.mark.parametrize(("rows", "channels"), [(0, 16), (6, 0)])
+def test_a_convolution_of_nothing(rows, channels):
+    def convolve(device):
+        images, weight = torch.ones(rows, channels, 8, 8).to(device), torch.ones(16, channels, 3, 3).to(device)
+        return [F.conv2d(images, weight) for _ in range(2)]
+
+    assert_matches_cpu(convolve)
+
+
 def test_images_that_outlive_their_graph_keep_their_values():
     def train(device):
         model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 16, 3)).to(device)
