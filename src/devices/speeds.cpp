@@ -12,6 +12,7 @@
 #include <cmath>
 #include <future>
 
+#include "devices/arena.h"
 #include "devices/cpu_kernels.h"
 
 namespace tutti {
@@ -64,7 +65,9 @@ class Bench {
     Speeds speeds;
     const Tensor tiny = filled({4});
     speeds.op_seconds = 2 * timed([&] { repeat(kOps, [&] { tiny.add(tiny); }); }) / kOps;
-    speeds.memory = 12 * rate(kUncachedFloats, [&](int64_t scale) { return adding(kUncachedFloats * scale, 1); }, 16);
+    speeds.memory = 12 * rate(
+                             kUncachedFloats, [&](int64_t scale) { return adding(kUncachedFloats * scale, 1); },
+                             device_.stream() ? 16 : 1);
     speeds.cache = device_.stream() ? speeds.memory : 12 * kOps * kCachedFloats / timed(adding(kCachedFloats, kOps));
     speeds.pass = speeds.cache / 8;
     speeds.product = rate(2.0 * 256 * 768 * 768, [&](int64_t scale) { return multiplying(256 * scale, 768); });
@@ -138,7 +141,13 @@ std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> dev
       const std::unique_ptr<std::barrier<>, decltype(leave)> member(&together);
       const c10::InferenceMode plain;
       Speeds speeds;
-      device->serve([&] { speeds = Bench(*device, together).typical(); });
+      // A device's own arena would keep the trials' pages.
+      Arena passing;
+      device->serve([&] {
+        std::optional<ArenaScope> scope;
+        if (!device->stream()) scope.emplace(passing);
+        speeds = Bench(*device, together).typical();
+      });
       return speeds;
     }));
   }

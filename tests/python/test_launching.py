@@ -168,6 +168,26 @@ def test_auto_keeps_small_work_on_one_device():
         assert tutti.stats()["strategy"] == strategy
 
 
+@pytest.mark.own_pool
+def test_the_memory_that_measuring_the_devices_takes_is_given_back(tmp_path):
+    result = run_script(
+        """
+        import torch, tutti
+
+        def kib():
+            return int(open("/proc/self/status").read().partition("RssAnon:")[2].split()[0])
+
+        before = kib()
+        tutti.stats()
+        print(kib() - before)
+        """,
+        TUTTI_DEVICES="2xcpu",
+        XDG_CACHE_HOME=str(tmp_path),
+    )
+    assert any((tmp_path / "tutti").iterdir()), result.stderr
+    assert int(result.stdout) < 48 << 10
+
+
 def test_memory_is_flat_and_a_steady_step_takes_no_fresh_pages():
     result = run_script(
         """
