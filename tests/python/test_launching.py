@@ -168,7 +168,6 @@ def test_auto_keeps_small_work_on_one_device():
         assert tutti.stats()["strategy"] == strategy
 
 
-@pytest.mark.own_pool
 def test_the_memory_that_measuring_the_devices_takes_is_given_back(tmp_path):
     result = run_script(
         """
