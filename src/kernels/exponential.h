@@ -22,7 +22,7 @@ struct Exponential {
   const Floats shifted = at::vec::fmadd(x, Floats(std::numbers::log2e_v<float>), shift);
   const Floats twos = shifted - shift;
   // ln 2 in two parts, of which the first has so few bits that its product is exact.
-  constexpr float kHigh = 0x1.62e4p-1F;
+  constexpr float kHigh = 0x1.62e4p-1F;  // NOLINT(modernize-use-std-numbers)
   constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
   const Floats r = at::vec::fmadd(twos, Floats(-kLow), at::vec::fmadd(twos, Floats(-kHigh), x));
   Floats series(1.F / 5040);

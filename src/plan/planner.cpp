@@ -62,8 +62,7 @@ class Search {
 
   Plan run() && {
     add_plain_recipes();
-    while (!queue_.empty() &&
-           (!best_ || (queue_.begin()->first < best_estimate_ * kTimeDoubt && written_ < kFinalistNodes))) {
+    while (!queue_.empty() && (!best_ || may_beat_best(queue_.begin()->first))) {
       consider(std::move(queue_.extract(queue_.begin()).mapped()));
     }
     if (!best_) {
@@ -81,6 +80,12 @@ class Search {
   }
 
  private:
+  /// The best so far may have turned out far slower than its own estimate.
+  bool may_beat_best(double estimate) const {
+    return written_ < kFinalistNodes &&
+           estimate < std::max(best_estimate_ * kTimeDoubt, best_->forecast.seconds / (kTimeDoubt * kTimeDoubt));
+  }
+
   Form& form_for(bool split, bool recomputes) {
     std::unique_ptr<Form>& form = forms_[{split, recomputes}];
     if (form) return *form;

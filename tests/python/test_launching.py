@@ -162,7 +162,7 @@ def test_the_plan_cache_is_bounded():
 
 def test_auto_keeps_small_work_on_one_device():
     tutti.configure(strategy="auto")
-    for rows, strategy in ((4, "single"), (512, "data")):
+    for rows, strategy in ((4, "single"), (8192, "data")):
         model = mlp(128, 128, 128).to("tutti")
         descend(model(torch.randn(rows, 128).to("tutti")).sum(), optim.SGD(model.parameters()))
         assert tutti.stats()["strategy"] == strategy

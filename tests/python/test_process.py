@@ -144,6 +144,8 @@ def test_exit_with_an_unread_error_and_pending_work():
     script = """
         import sys, torch, tutti
         rows = torch.nn.Embedding(4, 2).to("tutti")(torch.tensor([9], device="tutti"))
+        # The run must outlast the launch, which would raise an error that was known by its end.
+        slow = torch.eye(1000, dtype=torch.float64).to("tutti").matrix_power(64)
         tutti._C.optimizer_stepped()  # launches without waiting
         pending = torch.ones(3, device="tutti") + 1
         sys.exit(3)
