@@ -54,7 +54,7 @@ struct Layer {
     const Tensor x = with_gap(input);
     const Tensor dy = with_gap(grad);
     Results results{with_gap(grad).fill_(NAN), with_gap(input).fill_(NAN), at::full(weight.sizes(), NAN, at::kFloat)};
-    float* const taps = weight.data_ptr<float>();
+    auto* const taps = weight.data_ptr<float>();
     const int64_t stride = weight.stride(0);
     convolve({images_of(x), images_of(results[0]), {taps, stride, 9}, top, left, bias.data_ptr<float>()}, isa);
     convolve({images_of(dy), images_of(results[1]), {taps, 9, stride, true}, 2 - top, 2 - left}, isa);
