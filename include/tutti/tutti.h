@@ -24,18 +24,6 @@ class Tensor;
 }  // namespace at
 
 namespace tutti {
-namespace detail {
-
-template <typename Items>
-std::vector<NamedParameter> borrow_names(const Items& items) {
-  std::vector<NamedParameter> names;
-  names.reserve(items.size());
-  for (const auto& item : items) names.push_back({item.key(), &item.value()});
-  return names;
-}
-
-}  // namespace detail
-
 /// The device that stands for the whole pool. Once the library is loaded, `c10::Device("tutti")` names it too.
 /// The pool starts when the first tensor is used.
 TUTTI_API c10::Device device();

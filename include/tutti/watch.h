@@ -20,6 +20,18 @@ struct NamedParameter {
   const at::Tensor* tensor;
 };
 
+namespace detail {
+
+template <typename Items>
+std::vector<NamedParameter> borrow_names(const Items& items) {
+  std::vector<NamedParameter> names;
+  names.reserve(items.size());
+  for (const auto& item : items) names.push_back({item.key(), &item.value()});
+  return names;
+}
+
+}  // namespace detail
+
 /// As below, for tensors that belong to no module.
 TUTTI_API void watch_parameters(std::span<const NamedParameter> parameters);
 
@@ -31,11 +43,7 @@ TUTTI_API void watch_parameters(std::span<const NamedParameter> parameters);
 template <typename Model>
 void watch(const Model& model) {
   if constexpr (requires { model.named_parameters(); }) {
-    const auto items = model.named_parameters();
-    std::vector<NamedParameter> parameters;
-    parameters.reserve(items.size());
-    for (const auto& item : items) parameters.push_back({item.key(), &item.value()});
-    watch_parameters(parameters);
+    watch_parameters(detail::borrow_names(model.named_parameters()));
   } else {
     static_assert(requires { model->named_parameters(); }, "tutti::watch takes a torch::nn::Module or its holder");
     if (!model) throw Error("watch was given an empty module holder. Construct the model first.");

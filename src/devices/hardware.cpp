@@ -16,9 +16,6 @@
 namespace tutti {
 namespace {
 
-/// GPUs whose speeds differ by less than this factor get equal shares.
-constexpr double kAlike = 1.15;
-
 Platform* platform_of(DeviceKind kind) {
   if (kind == DeviceKind::kCpu) return nullptr;
   return kind == DeviceKind::kCuda ? &cuda_platform() : &sim_platform();
@@ -141,8 +138,7 @@ void Hardware::measure(const std::function<void(std::string)>& doing) {
     for (size_t f = 0; f < figures.size(); ++f) speeds.*kSpeedFields[f] = figures[f];
     for (size_t other = 0; other < i; ++other) {
       const Speeds& theirs = machine_.devices[other].speeds;
-      const auto [slower, faster] = std::minmax(speeds.product, theirs.product);
-      if (platforms_[other] == platforms_[i] && faster < kAlike * slower) speeds = theirs;
+      if (platforms_[other] == platforms_[i] && speeds.is_like(theirs)) speeds = theirs;
     }
   }
 

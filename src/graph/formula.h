@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -29,6 +30,8 @@ enum class Opcode : uint8_t {
   kLerp,       // a + c * (b - a), as at::lerp computes it
   kKeepAbove,  // a <= b ? 0 : c
 };
+
+constexpr size_t kOpcodes = static_cast<size_t>(Opcode::kKeepAbove) + 1;
 
 /// How many operands `opcode` takes.
 constexpr int arity(Opcode opcode) { return opcode < Opcode::kAdd ? 1 : opcode < Opcode::kMulAdd ? 2 : 3; }

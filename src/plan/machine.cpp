@@ -22,6 +22,11 @@ double Speeds::seconds(Work work, double flops, double bytes) const {
   }
 }
 
+bool Speeds::is_like(const Speeds& other) const {
+  constexpr double kAlike = 1.15;
+  return std::max(product, other.product) < kAlike * std::min(product, other.product);
+}
+
 Machine Machine::uniform(int count, const Device& device, const LinkSpeed& link) {
   Machine machine{std::vector(count, device), !device.accelerator, std::vector((count + 1) * count, link)};
   for (int i = 0; i < count; ++i) machine.devices[i].name += ":" + std::to_string(i);

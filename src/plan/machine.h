@@ -25,6 +25,9 @@ struct Speeds {
   /// The time of a node that reads and writes `bytes` in all.
   double seconds(Work work, double flops, double bytes) const;
 
+  /// Equal devices measure a little apart, and should get equal shares all the same.
+  bool is_like(const Speeds& other) const;
+
   bool operator==(const Speeds&) const = default;
 };
 

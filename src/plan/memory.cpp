@@ -72,10 +72,7 @@ class ReusePlanner {
       const Node& node = program_.nodes[n];
       if (node.op == ops::kRelease) continue;
       for (const ValueId input : node.inputs) note(n, input);
-      if (node.work == Work::kNone) continue;
-      const Rule* rule = find_rule(node.op);
-      if (node.work == Work::kUnruled || (rule != nullptr && rule->fallible))
-        last_fallible_[node.device] = last_of_all_fallible_ = n;
+      if (may_fail_on_data(node)) last_fallible_[node.device] = last_of_all_fallible_ = n;
       if (is_heavy(node.work) && !problem.machine.shared_memory) last_heavy_[node.device] = last_of_all_heavy_ = n;
     }
     for (const ValueId output : program_.outputs) note(static_cast<int>(program_.nodes.size()), output);

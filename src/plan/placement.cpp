@@ -73,7 +73,8 @@ class Placer {
       place(n, spot);
       working_stages.insert(spot.stage);
       placement_.rounds = std::max(placement_.rounds, spot.rounds);
-      if (spot.role == Role::kRest || spot.shares_per_round() == 1) continue;
+      if (spot.role == Role::kRest || spot.shares_per_round() == 1 || placement_.strategy == Strategy::kTensor)
+        continue;
       placement_.strategy = spot.role == Role::kBatch ? Strategy::kData : Strategy::kTensor;
     }
     const bool staged = placement_.strategy == Strategy::kSingle ||

@@ -52,6 +52,11 @@ const Rule* find_rule(const std::string& op) {
   return found == rules.end() ? nullptr : &found->second;
 }
 
+bool may_fail_on_data(const Node& node) {
+  const Rule* rule = node.work == Work::kNone ? nullptr : find_rule(node.op);
+  return node.work == Work::kUnruled || (rule != nullptr && rule->fallible);
+}
+
 std::optional<Signature> signature_of(const Node& node, std::span<const Type> operands) {
   const Rule* rule = find_rule(node.op);
   if (rule == nullptr) return std::nullopt;

@@ -43,6 +43,8 @@ struct Rule {
   /// Accelerators may run it on many tensors at once, and with `in_place` also over its argument `self`.
   bool batchable = false;
   bool in_place = false;
+  /// Its rewrite fuses with the ops around it, and so is the faster on a CPU even where nothing is split.
+  bool rewrite_fuses = false;
   /// It needs a temporary as large as its first operand.
   bool needs_scratch = false;
 };
@@ -62,6 +64,9 @@ const RuleTable& rule_table();
 
 /// Null if the op has no rule.
 const Rule* find_rule(const std::string& op);
+
+/// Whether a planned node may fail on the values that it is given. Of an op without a rule, nothing is known.
+bool may_fail_on_data(const Node& node);
 
 /// None if the op has no rule or the rule declines the call.
 std::optional<Signature> signature_of(const Node& node, std::span<const Type> operands);

@@ -2,18 +2,9 @@
 
 #include <c10/util/Exception.h>
 
-#include <string_view>
-
 #include "tutti/error.h"
 
 namespace tutti {
-
-std::string message_of(const std::exception& error) {
-  constexpr std::string_view kPrefix = "tutti: ";
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  const std::string what = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
-  return what.substr(what.starts_with(kPrefix) ? kPrefix.size() : 0);
-}
 
 Failure Failure::of(const std::string& doing, const std::exception& error) {
   Failure failure{doing + " failed: " + message_of(error)};

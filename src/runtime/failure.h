@@ -6,6 +6,8 @@
 #include <memory>
 #include <string>
 
+#include "devices/message.h"
+
 namespace tutti {
 
 struct Failure {
@@ -24,8 +26,5 @@ struct Failure {
 };
 
 using FailureRef = std::shared_ptr<const Failure>;
-
-/// An exception's message, without a backtrace or tutti's prefix.
-std::string message_of(const std::exception& error);
 
 }  // namespace tutti

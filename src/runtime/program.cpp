@@ -10,12 +10,6 @@ namespace {
 
 constexpr double kSlightSeconds = 1.5e-4;
 
-/// An op without a rule may take any time, or fail on its data as some with a rule may.
-bool is_predictable(const Node& node) {
-  const Rule* rule = find_rule(node.op);
-  return node.work != Work::kUnruled && (rule == nullptr || !rule->fallible);
-}
-
 }  // namespace
 
 Program::Program(Plan planned, const Machine& machine, int rank)
@@ -41,7 +35,7 @@ Program::Program(Plan planned, const Machine& machine, int rank)
   double seconds = 0;
   for (const Forecast::Device& device : plan.forecast.devices) seconds += device.busy_seconds;
   is_slight = machine.shared_memory && plan.strategy == Strategy::kSingle && seconds < kSlightSeconds &&
-              std::ranges::all_of(graph.nodes, is_predictable);
+              std::ranges::none_of(graph.nodes, may_fail_on_data);
   if (machine.ranks() > 1) routes = std::make_shared<const Routes>(plan, machine, rank);
   for (const auto& [link, best] : largest) {
     if (best.first > 0) sampled.push_back(-best.second);

@@ -9,11 +9,7 @@ namespace tutti {
 namespace {
 
 /// It can fail on its data, or by running out of memory.
-bool is_risky(const Node& node) {
-  if (node.work == Work::kNone) return false;
-  const Rule* rule = find_rule(node.op);
-  return node.work == Work::kUnruled || is_heavy(node.work) || (rule != nullptr && rule->fallible);
-}
+bool is_risky(const Node& node) { return is_heavy(node.work) || may_fail_on_data(node); }
 
 /// One before the first node that overwrites an input, and another once the last risky node is over, if that is later.
 std::vector<Routes::Ballot> ballots_of(const Plan& plan, const Machine& machine) {

@@ -11,6 +11,7 @@
 #include <future>
 #include <random>
 
+#include "devices/message.h"
 #include "wire/vet.h"
 
 namespace tutti {
@@ -133,8 +134,7 @@ wire::Probe DirectLinks::probe() const {
           found.seconds_per_byte = std::max(found.seconds_per_byte, *large / static_cast<double>(8 * large_words_));
         });
       } catch (const std::exception& error) {
-        const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-        const std::string what = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+        const std::string what = message_of(error);
         found.fault = own.device->name() + ": " + what.substr(0, what.find('\n'));
       }
     }

@@ -19,8 +19,6 @@ namespace {
 /// A probe grows until it takes this long, or has this size.
 constexpr double kProbeSeconds = 0.02;
 constexpr int64_t kLargestProbe = int64_t{16} << 20;
-/// Devices whose speeds differ by less than this factor get equal shares.
-constexpr double kAlike = 1.15;
 /// A link's stored figure stands as long as a fresh one is within this factor of it.
 constexpr double kSteady = 2;
 
@@ -189,10 +187,8 @@ std::shared_ptr<Hardware> Workers::open(const std::shared_ptr<Hardware>& own,
     for (Machine::Device device : machines[rank].devices) {
       device.name = label_of(rank) + "/" + device.name;
       device.rank = rank;
-      // Like machines measure a little apart, and should get equal shares all the same.
       const auto is_like = [&](const Machine::Device& other) {
-        const auto [low, high] = std::minmax(device.speeds.product, other.speeds.product);
-        return other.accelerator == device.accelerator && high < kAlike * low;
+        return other.accelerator == device.accelerator && device.speeds.is_like(other.speeds);
       };
       if (const auto like = std::ranges::find_if(whole.devices, is_like); like != whole.devices.end())
         device.speeds = like->speeds;

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "devices/message.h"
 #include "devices/remote/direct_links.h"
 #include "tutti/error.h"
 #include "wire/codec.h"
@@ -28,8 +29,7 @@ at::Tensor flat(const at::Tensor& dense) {
 at::Tensor room_for(int64_t bytes) { return at::detail::empty_cpu({bytes}, at::kByte); }
 
 std::string first_sentence_of(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  std::string what = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+  std::string what = message_of(error);
   // Gloo begins with its own file and line.
   if (what.starts_with('[')) what.erase(0, what.find("] ") + 2);
   return what.substr(0, std::min(what.find(". "), what.find('\n')));
@@ -78,10 +78,7 @@ std::string Mesh::lose(const std::string& cause) {
 }
 
 std::string Mesh::lose(const std::exception& error) {
-  constexpr std::string_view kPrefix = "tutti: ";
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  std::string what = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
-  if (what.starts_with(kPrefix)) what.erase(0, kPrefix.size());
+  const std::string what = message_of(error);
   return lose(name(rank()) + " cannot go on: " + what + (what.ends_with('.') ? "" : "."));
 }
 
