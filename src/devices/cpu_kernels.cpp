@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/attention.h"
+#include "kernels/columns.h"
 #include "kernels/elementwise.h"
 #include "kernels/winograd.h"
 
@@ -19,8 +20,10 @@ using at::Tensor;
 
 float* floats_of(const Tensor& tensor) { return tensor.defined() ? static_cast<float*>(tensor.data_ptr()) : nullptr; }
 
-Tensor channels_last(const Tensor& images) {
-  return images.stride(1) == 1 ? images : images.contiguous(at::MemoryFormat::ChannelsLast);
+/// Whether it is a float matrix with a row of channels for each of its other indices.
+bool has_rows_of_channels(const Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat && tensor.numel() > 0 && tensor.dim() >= 2 && tensor.size(1) >= 8 &&
+         tensor.movedim(1, -1).is_contiguous();
 }
 
 kernels::Images images_of(const Tensor& tensor) {
@@ -88,6 +91,13 @@ Tensor multiply(const Tensor& a, const Tensor& b, const Tensor& bias) {
   return out;
 }
 
+Tensor channels_last(const Tensor& images) {
+  if (images.stride(1) == 1) return images;
+  if (images.size(1) > 1) return images.contiguous(at::MemoryFormat::ChannelsLast);
+  const int64_t width = images.size(3);
+  return images.contiguous().as_strided(images.sizes(), {images.size(2) * width, 1, width, 1});
+}
+
 Tensor convolve(const Tensor& input, const Tensor& weight, const Tensor& bias, at::IntArrayRef sizes,
                 const ConvolutionGeometry& geometry) {
   if (!suits_winograd(input, weight.sizes(), geometry)) return {};
@@ -117,6 +127,48 @@ Tensor correlate(const Tensor& input, const Tensor& grad, at::IntArrayRef sizes,
                       .top = geometry.padding[0],
                       .left = geometry.padding[1]});
   return result;
+}
+
+Tensor channel_moments(const Tensor& input) {
+  if (!has_rows_of_channels(input)) return {};
+  const int64_t channels = input.size(1);
+  const int64_t rows = input.numel() / channels;
+  const auto count = static_cast<double>(rows);
+  std::vector<double> sums(2 * channels);
+  std::vector<float> centre(channels);
+  const kernels::Centred values{floats_of(input), centre.data()};
+  const kernels::ColumnSums task{rows, channels, values, values, sums.data()};
+  kernels::sum_columns(task);
+  for (int64_t i = 0; i < channels; ++i) centre[i] = static_cast<float>(sums[i] / count);
+  kernels::sum_columns(task);
+
+  Tensor result = at::detail::empty_cpu({3, channels}, at::kDouble);
+  auto* const moments = static_cast<double*>(result.data_ptr());
+  for (int64_t i = 0; i < channels; ++i) {
+    // What the rounding of the centre left over.
+    const double rest = sums[i] / count;
+    moments[i] = count;
+    moments[channels + i] = centre[i] + rest;
+    moments[2 * channels + i] = std::max(sums[channels + i] - count * rest * rest, 0.0);
+  }
+  return result;
+}
+
+std::array<Tensor, 2> batch_norm_sums(const Tensor& grad, const Tensor& input, const Tensor& mean,
+                                      const Tensor& invstd) {
+  if (!has_rows_of_channels(grad) || !has_rows_of_channels(input)) return {};
+  const int64_t channels = input.size(1);
+  const Tensor centre = mean.contiguous();
+  std::vector<double> sums(2 * channels);
+  kernels::sum_columns(
+      {input.numel() / channels, channels, {floats_of(grad)}, {floats_of(input), floats_of(centre)}, sums.data()});
+  const std::array<Tensor, 2> results{at::detail::empty_cpu({channels}, at::kFloat),
+                                      at::detail::empty_cpu({channels}, at::kFloat)};
+  for (int64_t i = 0; i < channels; ++i) {
+    floats_of(results[0])[i] = static_cast<float>(sums[channels + i] * floats_of(invstd)[i * invstd.stride(0)]);
+    floats_of(results[1])[i] = static_cast<float>(sums[i]);
+  }
+  return results;
 }
 
 std::array<Tensor, 3> attend(const AttentionArguments& arguments) {

@@ -42,6 +42,16 @@ at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight, const at:
 at::Tensor correlate(const at::Tensor& input, const at::Tensor& grad, at::IntArrayRef sizes,
                      const ConvolutionGeometry& geometry);
 
+/// The same images with their channels last, in a way that ATen can tell even if there is only one.
+at::Tensor channels_last(const at::Tensor& images);
+
+/// `tutti::moments` over every dimension but the second.
+at::Tensor channel_moments(const at::Tensor& input);
+
+/// The gradients of a BatchNorm's weight and bias, given the statistics that it saved in training.
+std::array<at::Tensor, 2> batch_norm_sums(const at::Tensor& grad, const at::Tensor& input, const at::Tensor& mean,
+                                          const at::Tensor& invstd);
+
 /// The arguments of `tutti::attention`, and those that its backward pass adds.
 struct AttentionArguments {
   at::Tensor query;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 
 #include "kernels/crew.h"
 #include "kernels/program.h"
@@ -49,7 +50,9 @@ class TileRunner {
   void run(int64_t begin, int64_t end) {
     for (int64_t start = begin; start < end; start += tile_) {
       for (const int value : streams_) tiles_[value] = static_cast<T*>(program_.places[value].data) + start;
-      run_tile(start, std::min(tile_, end - start), start + kPrefetchBytes / kSize + tile_ <= end);
+      const bool has_patterns = start > begin && tile_ % program_.period == 0;
+      run_tile(has_patterns ? program_.pattern_steps : 0, start, std::min(tile_, end - start),
+               start + kPrefetchBytes / kSize + tile_ <= end);
     }
   }
 
@@ -61,7 +64,9 @@ class TileRunner {
     if (program.steps.size() == 1 && program.registers == 0) return elements;
     const int64_t bytes = std::min(program.walks.empty() ? kTileBytes : kGatherTileBytes,
                                    kRegisterFileBytes / std::max(program.registers, 1));
-    return std::max<int64_t>(bytes / kLineBytes, 1) * kLine;
+    const int64_t most = std::max<int64_t>(bytes / kLineBytes, 1) * kLine;
+    const int64_t unit = std::lcm(program.period, kLine);
+    return unit <= most ? most / unit * unit : most;
   }
 
   T* buffer_of(const Place& place) const { return registers_ + place.index * tile_; }
@@ -76,12 +81,12 @@ class TileRunner {
     for (int64_t line = 0; line < tile_; line += kLine) {
       for (const T* array : arrays) prefetches_.push_back(array + kPrefetchBytes / kSize + line);
     }
-    prefetches_per_step_ = at::divup(std::ssize(prefetches_), std::ssize(program_.steps));
+    prefetches_per_step_ = at::divup(std::ssize(prefetches_), std::ssize(program_.steps) - program_.pattern_steps);
   }
 
-  void run_tile(int64_t start, int64_t count, bool prefetch) {
+  void run_tile(int first_step, int64_t start, int64_t count, bool prefetch) {
     const T* const* line = prefetch ? prefetches_.begin() : prefetches_.end();
-    for (const Step& step : program_.steps) {
+    for (const Step& step : std::span(program_.steps.data(), program_.steps.size()).subspan(first_step)) {
       const T* const* const last = line + std::min(prefetches_per_step_, prefetches_.end() - line);
       for (; line != last; ++line) __builtin_prefetch(*line + start);
 

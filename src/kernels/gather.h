@@ -25,6 +25,9 @@ class Walk {
   /// It lies as the outputs do.
   bool is_contiguous() const { return dims_.size() == 1 && dims_[0].stride == 1; }
 
+  /// The elements repeat after so many.
+  int64_t period() const { return period_; }
+
   /// The `count` elements from the `start`th on, side by side: where they are if they lie so, else in `buffer`.
   template <typename T>
   const T* gather(const TileOps& ops, int64_t start, int64_t count, T* buffer) const;
@@ -41,7 +44,6 @@ class Walk {
 
   const void* data_;
   c10::SmallVector<Dim, 4> dims_;
-  /// The elements repeat after so many.
   int64_t period_ = 1;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <numeric>
 #include <utility>
 
 namespace tutti::kernels {
@@ -22,6 +23,7 @@ class Builder {
     uses_.resize(values);
     find_last_readers();
     place_inputs();
+    gather_patterns();
     place_outputs();
     for (int value = formula_.inputs; std::cmp_less(value, values); ++value) add_term(value);
     store_other_outputs();
@@ -57,6 +59,20 @@ class Builder {
         uses_[input].walk = static_cast<int>(program_.walks.size());
         program_.walks.push_back(std::move(walk));
       }
+    }
+  }
+
+  void gather_patterns() {
+    constexpr int64_t kLongestPeriod = 512;
+    constexpr int kMostPatterns = 4;
+    for (int input = 0; input < formula_.inputs && program_.pattern_steps < kMostPatterns; ++input) {
+      if (uses_[input].walk < 0) continue;
+      const int64_t own = program_.walks[uses_[input].walk].period();
+      if (own > kLongestPeriod || std::lcm(program_.period, own) > kLongestPeriod) continue;
+      program_.period = std::lcm(program_.period, own);
+      gather_at_first_use(input);
+      uses_[input].last_reader = kEnd;
+      ++program_.pattern_steps;
     }
   }
 

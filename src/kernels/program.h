@@ -48,6 +48,10 @@ struct Program {
   /// By term: room for a uniform result of either type.
   c10::SmallVector<std::array<std::byte, sizeof(double)>, kUsualValues> uniforms;
   int registers = 0;
+  /// The first steps gather short patterns, such as a value for each channel, into registers that stay theirs. All of
+  /// them repeat after `period` elements, so in tiles of a multiple of that they need run only once.
+  int pattern_steps = 0;
+  int64_t period = 1;
 };
 
 }  // namespace tutti::kernels

@@ -1,10 +1,12 @@
-// Says when tutti's products, convolutions and attention pay, and shares each among threads.
+// Says when tutti's kernels pay, and shares each among threads.
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "kernels/attention.h"
+#include "kernels/columns.h"
 #include "kernels/crew.h"
 #include "kernels/matmul.h"
 #include "kernels/winograd.h"
@@ -134,6 +136,30 @@ void correlate(const Convolution& convolution, Isa isa) {
   const Convolution whole = with_all_tiles(convolution);
   share(TUTTI_OF_ISA(isa, kCorrelate), {whole.output.channels, kColumnBand / 4, flops_of(whole)},
         [&](int64_t first, int64_t count) { return some_outputs(whole, first, count); });
+}
+
+void sum_columns(const ColumnSums& task, Isa isa) {
+  // The bands follow from the sizes alone, and each has sums of its own.
+  constexpr int64_t kBandElements = int64_t{1} << 16;
+  constexpr int64_t kLeastBandRows = 256;
+  const int64_t band_rows = std::max(kBandElements / task.columns, kLeastBandRows);
+  const int64_t bands = at::divup(task.rows, band_rows);
+  const int64_t width = 2 * task.columns;
+  std::vector<double> partial(bands * width);
+  at::parallel_for(0, bands, 1, [&](int64_t first, int64_t last) {
+    for (int64_t band = first; band < last; ++band) {
+      ColumnSums part = task;
+      part.rows = std::min(band_rows, task.rows - band * band_rows);
+      part.a.data += band * band_rows * task.columns;
+      part.b.data += band * band_rows * task.columns;
+      part.sums = &partial[band * width];
+      TUTTI_OF_ISA(isa, kAddColumns)(part);
+    }
+  });
+  std::fill_n(task.sums, width, 0.0);
+  for (int64_t band = 0; band < bands; ++band) {
+    for (int64_t i = 0; i < width; ++i) task.sums[i] += partial[band * width + i];
+  }
 }
 
 void attend(std::span<const Attention> heads, Isa isa) {

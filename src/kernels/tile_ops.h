@@ -16,8 +16,6 @@ using TileOp = void (*)(void* out, const void* a, const void* b, const void* c, 
 
 /// The loops for one element type and instruction set.
 struct TileOps {
-  static constexpr size_t kOpcodes = static_cast<size_t>(Opcode::kKeepAbove) + 1;
-
   /// By opcode, then by which operands are uniform: bit 0 for a, bit 1 for b, bit 2 for c.
   std::array<std::array<TileOp, 8>, kOpcodes> table;
 

@@ -129,7 +129,7 @@ consteval TileOps make_table(std::index_sequence<kOpcode...> /*unused*/) {
 
 }  // namespace
 
-constinit const TileOps kFloatOps = make_table<float>(std::make_index_sequence<TileOps::kOpcodes>());
-constinit const TileOps kDoubleOps = make_table<double>(std::make_index_sequence<TileOps::kOpcodes>());
+constinit const TileOps kFloatOps = make_table<float>(std::make_index_sequence<kOpcodes>());
+constinit const TileOps kDoubleOps = make_table<double>(std::make_index_sequence<kOpcodes>());
 
 }  // namespace tutti::kernels::CPU_CAPABILITY

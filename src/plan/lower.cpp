@@ -59,7 +59,6 @@ class Lowering {
   void add_task(const Task& task) {
     const Node& node = graph_.nodes[task.node];
     const Spot& spot = spreads_.placement.spots[task.node];
-    supply_.begin(node.origin, task.round);
     const bool per_partial = spreads_.keeps_partial_sums(task.node);
     const Shares& shares = per_partial ? *spreads_.of(node.inputs.front()).shares : *spot.shares;
     std::vector<Spread> needs(node.inputs.size());
@@ -71,6 +70,7 @@ class Lowering {
     // All operands come first, so that no device's piece stands before what another's needs of it.
     const size_t count = shares.size() / spot.rounds;
     const size_t first = task.round * count;
+    supply_.begin(node.origin, task.round, std::span(shares).subspan(first, count));
     std::vector<std::vector<ValueId>> operands(count, node.inputs);
     for (size_t s = first; s < first + count; ++s) {
       for (int i = 0; i < std::ssize(needs); ++i) {
@@ -140,10 +140,12 @@ class Lowering {
         total = unsent.mapped().at(share.device);
         continue;
       }
-      for (const auto& [device, part] : unsent.mapped()) {
-        const ValueId own = spread.in_pieces() ? supply_.take(part, spread.cut, share) : part;
-        total = supply_.accumulate(total, own, spreads_.as_made(value).reduce, share.device);
-      }
+      const Reduce reduce = spreads_.as_made(value).reduce;
+      std::vector<ValueId> partials;
+      for (const auto& [device, part] : unsent.mapped())
+        partials.push_back(spread.in_pieces() ? supply_.take(part, spread.cut, share) : part);
+      const ValueId latest = supply_.combine(partials, reduce, share.device);
+      total = supply_.accumulate(total, latest, reduce, share.device);
     }
   }
 

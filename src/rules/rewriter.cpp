@@ -21,6 +21,26 @@ Node masked(Node node, bool first) {
   return node;
 }
 
+Graph rewritten_if(Graph graph, bool (*is_wanted)(const Graph&, const Node&)) {
+  std::vector<ValueId> renamed(graph.values.size());
+  std::iota(renamed.begin(), renamed.end(), 0);
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    for (ValueId& input : node.inputs) input = renamed[input];
+    if (!is_wanted(graph, node)) {
+      graph.nodes.push_back(std::move(node));
+      continue;
+    }
+    const std::vector<ValueId> outputs = node.outputs;
+    const std::vector<ValueId> results = append_rewritten(graph, std::move(node));
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i] != kNoValue) renamed[outputs[i]] = results[i];
+    }
+  }
+  for (ValueId& output : graph.outputs) output = renamed[output];
+  drop_dead_nodes(graph);
+  return graph;
+}
+
 }  // namespace
 
 Rewriter::Value Rewriter::input(const char* name) const {
@@ -126,19 +146,18 @@ std::vector<ValueId> append_rewritten(Graph& graph, Node node) {
 }
 
 Graph rewritten(Graph graph) {
-  std::vector<ValueId> renamed(graph.values.size());
-  std::iota(renamed.begin(), renamed.end(), 0);
-  for (Node& node : std::exchange(graph.nodes, {})) {
-    for (ValueId& input : node.inputs) input = renamed[input];
-    const std::vector<ValueId> outputs = node.outputs;
-    const std::vector<ValueId> results = append_rewritten(graph, std::move(node));
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      if (outputs[i] != kNoValue) renamed[outputs[i]] = results[i];
-    }
-  }
-  for (ValueId& output : graph.outputs) output = renamed[output];
-  drop_dead_nodes(graph);
-  return graph;
+  return rewritten_if(std::move(graph), [](const Graph& /*graph*/, const Node& /*node*/) { return true; });
+}
+
+Graph rewritten_for_fusing(Graph graph) {
+  const auto gains = [](const Graph& whole, const Node& node) {
+    // A rewrite has more nodes, which a shorter pass doesn't repay.
+    constexpr int64_t kLeastElements = int64_t{1} << 16;
+    if (node.inputs.empty() || whole.values[node.inputs.front()].numel() < kLeastElements) return false;
+    const Rule* rule = find_rule(node.op);
+    return rule != nullptr && rule->rewrite_fuses && whole.values[node.inputs.front()].dtype == DType::kFloat;
+  };
+  return rewritten_if(std::move(graph), gains);
 }
 
 }  // namespace tutti

@@ -69,4 +69,7 @@ std::vector<ValueId> append_rewritten(Graph& graph, Node node);
 /// Rewrites every node that needs it. Inputs and outputs keep their order.
 Graph rewritten(Graph graph);
 
+/// The same for only the large nodes whose rewrite fuses.
+Graph rewritten_for_fusing(Graph graph);
+
 }  // namespace tutti

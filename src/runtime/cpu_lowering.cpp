@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "devices/cpu_kernels.h"
-#include "rules/call_view.h"
+#include "rules/table.h"
 #include "runtime/tensors.h"
 
 namespace tutti {
@@ -107,19 +107,51 @@ bool attention(const Call& call) {
   return true;
 }
 
-Shortcut shortcut_for(const Node& node) {
+bool moments_of_channels(const Call& call) {
+  const Tensor self = call.tensor("self");
+  Ints others{0};
+  for (int64_t dim = 2; dim < self.dim(); ++dim) others.push_back(dim);
+  return !call.flag("keepdim") && call.integers("dim") == others && call.give(0, channel_moments(self));
+}
+
+/// Only the two sums, as the op's rewrite asks for them.
+bool batch_norm_backward(const Call& call) {
+  if (call.wants(0) || !call.flag("train") || !call.has("save_mean") || !call.has("save_invstd")) return false;
+  auto [weight, bias] = batch_norm_sums(call.tensor("grad_out"), call.tensor("input"), call.tensor("save_mean"),
+                                        call.tensor("save_invstd"));
+  return call.give(1, std::move(weight)) && call.give(2, std::move(bias));
+}
+
+Shortcut shortcut_for(const Graph& program, const Node& node) {
   static constexpr auto kShortcuts = std::to_array<std::pair<std::string_view, Shortcut>>({
       {"aten::mm", product},
       {"aten::addmm", product},
       {"aten::bmm", product},
       {"aten::convolution", convolution},
       {"aten::convolution_backward", convolution_backward},
+      {"aten::native_batch_norm_backward", batch_norm_backward},
+      {"tutti::moments", moments_of_channels},
       {"tutti::attention", attention},
       {"tutti::attention_backward", attention},
   });
   const auto* found = std::ranges::find(kShortcuts, node.op, &std::pair<std::string_view, Shortcut>::first);
-  // A shortcut relies on what the op's rule has checked.
-  return found == kShortcuts.end() || node.work == Work::kUnruled ? nullptr : found->second;
+  if (found == kShortcuts.end() || node.work == Work::kUnruled) return nullptr;
+  // Shortcuts read bare memory, and the plan may have come from another machine, so the op's rule checks it again.
+  const auto is_float = [&](ValueId input) { return program.values[input].dtype == DType::kFloat; };
+  return std::ranges::all_of(node.inputs, is_float) && signature_in(program, node) ? found->second : nullptr;
+}
+
+/// ATen's convolutions give their results the order of their input, which the plan has not changed if it is the first.
+Kernel stock_kernel(const Graph& program, const Node& node) {
+  const auto* gradient = std::get_if<Operand>(node.find("grad_output"));
+  const auto* input = std::get_if<Operand>(node.find("input"));
+  if (node.work != Work::kConvolution || input == nullptr) return dispatched_kernel(program, node);
+  const Type& images = program.values.at(gradient != nullptr ? node.inputs[gradient->index] : node.outputs.at(0));
+  if (images.order != Ints{0, 2, 3, 1}) return dispatched_kernel(program, node);
+  return [index = input->index, stock = dispatched_kernel(program, node, true)](const Frame& frame) {
+    frame.inputs[index] = channels_last(frame.inputs[index]);
+    stock(frame);
+  };
 }
 
 /// ATen's kernels share nothing smaller among threads.
@@ -134,12 +166,12 @@ bool is_large(const Graph& program, const Node& node) {
 Kernel cpu_kernel(const Graph& program, const Node& node, const Machine& machine) {
   if (node.op == ops::kFused)
     return fused_kernel(std::get<Fusion>(*node.find("body")), program.values[node.outputs.front()]);
-  Kernel stock = dispatched_kernel(program, node);
+  Kernel stock = stock_kernel(program, node);
   // It cannot be split, so the other devices would only wait for it.
   if (node.work == Work::kUnruled && machine.shared_memory && machine.size() > 1 && is_large(program, node)) {
     return [stock = std::move(stock)](const Frame& frame) { on_all_cores([&] { stock(frame); }); };
   }
-  const Shortcut shortcut = shortcut_for(node);
+  const Shortcut shortcut = shortcut_for(program, node);
   if (shortcut == nullptr) return stock;
   return [&program, &node, shortcut, stock = std::move(stock)](const Frame& frame) {
     if (!shortcut(Call(program, node, frame))) stock(frame);

@@ -67,9 +67,9 @@ void Frame::check_later(const at::Tensor& evidence, std::function<std::string(co
   checks.add({node, copy.done, [judge = std::move(judge), on_host = copy.tensor] { return judge(on_host); }});
 }
 
-Kernel dispatched_kernel(const Graph& program, const Node& node) {
+Kernel dispatched_kernel(const Graph& program, const Node& node, bool any_strides) {
   const Rule* rule = find_rule(node.op);
-  const bool any_strides = rule != nullptr && rule->any_strides;
+  any_strides = any_strides || (rule != nullptr && rule->any_strides);
   return [&program, &node, any_strides, call = BoxedCall(node)](const Frame& frame) {
     for (size_t i = 0; i < frame.inputs.size() && !any_strides; ++i) {
       // Some kernels rely on their callers to have made an operand contiguous.

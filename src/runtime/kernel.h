@@ -33,7 +33,8 @@ using Kernel = std::function<void(const Frame&)>;
 Kernel kernel_for(const Graph& program, const Node& node, const Machine& machine);
 
 /// The node's op by way of the dispatcher, on whichever device its operands are. It throws unless the results have
-/// their recorded types.
-Kernel dispatched_kernel(const Graph& program, const Node& node);
+/// their recorded types. Operands are first brought into their recorded order, unless it or its rule says
+/// `any_strides`.
+Kernel dispatched_kernel(const Graph& program, const Node& node, bool any_strides = false);
 
 }  // namespace tutti

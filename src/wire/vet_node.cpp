@@ -42,7 +42,6 @@ class NodeCheck {
                                 ops::kExpand,   ops::kTake, ops::kSlice};
     const bool is_unary = std::ranges::count(kUnary, op) > 0;
     if (!is_unary && op != ops::kJoin && op != ops::kScatter) {
-      if (op == "aten::mm" || op == "aten::addmm") check_product(program);
       return require(node_.device != kHost, "computes on the host");
     }
     require(node_.outputs.size() == 1 && node_.outputs.front() != kNoValue, "does not have one result");
@@ -98,7 +97,7 @@ class NodeCheck {
     for (const Fusion::Source& source : fusion.sources)
       std::visit([this](const auto& held) { this->check(held); }, source);
     for (const Term& term : formula.terms) {
-      require(term.opcode <= Opcode::kKeepAbove, "has an unknown term");
+      require(static_cast<size_t>(term.opcode) < kOpcodes, "has an unknown term");
       for (const int operand : term.operands) require(is_index(operand, known), "has a term that reads a later one");
       ++known;
     }
@@ -149,17 +148,6 @@ class NodeCheck {
       require(type.dtype == first.dtype && type.shape == first.shape, "has unlike results");
     for (const Type& type : program.types_of(node_.inputs))
       require(type.dtype == first.dtype && broadcasts(type.shape, first.shape), "has an operand unlike its results");
-  }
-
-  /// So does tutti's own product.
-  void check_product(const Graph& program) const {
-    const auto type_of = [&](const char* name) { return program.values[node_.inputs[arg<Operand>(name).index]]; };
-    const Type left = type_of(node_.op == "aten::mm" ? "self" : "mat1");
-    const Type right = type_of("mat2");
-    require(left.rank() == 2 && right.rank() == 2 && left.shape[1] == right.shape[0] && left.dtype == right.dtype &&
-                !node_.outputs.empty() && node_.outputs.front() != kNoValue &&
-                program.values[node_.outputs.front()].shape == Shape{left.shape[0], right.shape[1]},
-            "has operands that do not match");
   }
 
   Cut checked_cut(const Shape& shape) const {

@@ -20,7 +20,7 @@ def assert_as_accurate_as_stock(model, *inputs):
         out = own(*leaves)
         weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
         out.backward(weights.to(device, dtype))
-        leaves += own.parameters() if isinstance(own, nn.Module) else []
+        leaves += [p for p in own.parameters() if p.requires_grad] if isinstance(own, nn.Module) else []
         return [tensor.detach().cpu() for tensor in (out, *(leaf.grad for leaf in leaves))]
 
     results = zip(run("tutti", torch.float32), run("cpu", torch.float32), run("cpu", torch.float64), strict=True)
@@ -62,6 +62,19 @@ def test_any_layer_may_stand_between_convolutions(name):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(17, 24, 3, padding=1), BETWEEN_CONVOLUTIONS[name](), nn.Conv2d(24, 20, 3))
     assert_as_accurate_as_stock(model, torch.randn(6, 17, 9, 10))
+
+
+@pytest.mark.own_pool
+@pytest.mark.parametrize("strategy", ["single", "data", "tensor"])
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_large_batch_norm_far_from_zero(channels, affine, strategy):
+    tutti.configure(devices="2xcpu", strategy=strategy)
+    torch.manual_seed(0)
+    stem, norm = nn.Conv2d(channels, 20, 5, stride=2), nn.BatchNorm2d(20, affine=affine)
+    nn.init.constant_(stem.bias, 30).requires_grad_(False)
+    model = nn.Sequential(stem, norm, nn.Tanh(), nn.Conv2d(20, 8, 1))
+    assert_as_accurate_as_stock(model, torch.randn(6, channels, 61, 50))
 
 
 def test_a_model_may_be_channels_last_itself():

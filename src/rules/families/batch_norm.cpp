@@ -22,6 +22,22 @@ double count_per_channel(const Rewriter& r) {
   return static_cast<double>(count);
 }
 
+/// A value for each channel, in a shape that broadcasts over the input.
+Value over_channels(Rewriter& r, Value value) {
+  Shape shape(r.rank("input"), 1);
+  shape[1] = r.shape("input")[1];
+  return r.reshape(value, shape);
+}
+
+Value times(Rewriter& r, Value a, Value b) { return r.binary("aten::mul.Tensor", a, b); }
+
+/// `base + factor * a * b`
+Value add_product(Rewriter& r, Value base, Value a, Value b, double factor = 1) {
+  Rewriter::Args args{{"self", base}, {"tensor1", a}, {"tensor2", b}};
+  if (factor != 1) args.emplace_back("value", factor);
+  return r.call("aten::addcmul", args);
+}
+
 /// The recorder gives `native_batch_norm` only calls that use the running statistics.
 void evaluate(Sketch& s) {
   require(!s.flag("training"));
@@ -47,17 +63,30 @@ void rewrite_train(Rewriter& r) {
   const Value mean = whole[0];
   const Value variance = r.divide(whole[1], count_per_channel(r));
 
+  const Value invstd =
+      r.unary("aten::rsqrt", r.call("aten::add.Scalar", {{"self", variance}, {"other", r.arg("eps")}}));
+
   const DType dtype = r.result_type(1).dtype;
-  r.replace(0, r.call("aten::native_batch_norm", {{"input", r.input("input")},
-                                                  {"weight", r.input("weight")},
-                                                  {"bias", r.input("bias")},
-                                                  {"running_mean", r.convert(mean, dtype)},
-                                                  {"running_var", r.convert(variance, dtype)},
-                                                  {"training", false},
-                                                  {"momentum", 0.0},
-                                                  {"eps", r.arg("eps")}}));
-  r.replace(1, mean);
-  r.replace(2, r.unary("aten::rsqrt", r.call("aten::add.Scalar", {{"self", variance}, {"other", r.arg("eps")}})));
+  const Value saved_mean = r.convert(mean, dtype);
+  const Value saved_invstd = r.convert(invstd, dtype);
+  r.replace(1, saved_mean);
+  r.replace(2, saved_invstd);
+  if (widened(r.type("input").dtype) == r.type("input").dtype) {
+    // The steps of ATen's CPU kernel, as an elementwise op that fuses with an activation.
+    const Value scale = r.has("weight") ? times(r, saved_invstd, r.input("weight")) : saved_invstd;
+    const Value shift = r.has("bias") ? add_product(r, r.input("bias"), saved_mean, scale, -1)
+                                      : r.unary("aten::neg", times(r, saved_mean, scale));
+    r.replace(0, add_product(r, over_channels(r, shift), r.input("input"), over_channels(r, scale)));
+  } else {
+    r.replace(0, r.call("aten::native_batch_norm", {{"input", r.input("input")},
+                                                    {"weight", r.input("weight")},
+                                                    {"bias", r.input("bias")},
+                                                    {"running_mean", saved_mean},
+                                                    {"running_var", r.convert(variance, dtype)},
+                                                    {"training", false},
+                                                    {"momentum", 0.0},
+                                                    {"eps", r.arg("eps")}}));
+  }
 
   const auto update = [&](int result, const char* name, Value now) {
     if (!r.wants(result)) return;
@@ -95,26 +124,25 @@ void rewrite_backward(Rewriter& r) {
   r.replace(1, sums[1]);
   r.replace(2, sums[2]);
 
-  const auto times = [&](Value a, Value b) { return r.binary("aten::mul.Tensor", a, b); };
-  const auto minus = [&](Value a, Value b) { return r.binary("aten::sub.Tensor", a, b); };
-  Shape per_channel(r.rank("input"), 1);
-  per_channel[1] = r.shape("input")[1];
-
   const Value invstd = wide(r.input("save_invstd"));
-  const Value mean = r.reshape(wide(r.input("save_mean")), per_channel);
-  const Value offset = r.reshape(r.divide(sums[2], count_per_channel(r)), per_channel);
-  const Value slope = r.reshape(times(invstd, r.divide(sums[1], count_per_channel(r))), per_channel);
-  const Value scale = r.reshape(r.has("weight") ? times(invstd, wide(r.input("weight"))) : invstd, per_channel);
-  const Value projection = times(minus(wide(r.input("input")), mean), slope);
-  r.replace(0, times(minus(minus(wide(r.input("grad_out")), offset), projection), scale));
+  const Value scale = r.has("weight") ? times(r, invstd, wide(r.input("weight"))) : invstd;
+  const Value share = r.divide(scale, -count_per_channel(r));
+  const Value offset = over_channels(r, times(r, sums[2], share));
+  const Value slope = over_channels(r, times(r, times(r, sums[1], invstd), share));
+  const Value centred =
+      r.binary("aten::sub.Tensor", wide(r.input("input")), over_channels(r, wide(r.input("save_mean"))));
+  r.replace(0,
+            add_product(r, add_product(r, offset, centred, slope), wide(r.input("grad_out")), over_channels(r, scale)));
 }
 
 }  // namespace
 
 void add_batch_norm_rules(RuleTable& table) {
   table.add("native_batch_norm _native_batch_norm_legit_no_training", {.sketch = evaluate, .channels_last = true});
-  table.add("tutti::batch_norm", {.sketch = train, .rewrite = rewrite_train, .channels_last = true});
-  table.add("native_batch_norm_backward", {.sketch = backward, .rewrite = rewrite_backward, .channels_last = true});
+  table.add("tutti::batch_norm",
+            {.sketch = train, .rewrite = rewrite_train, .channels_last = true, .rewrite_fuses = true});
+  table.add("native_batch_norm_backward",
+            {.sketch = backward, .rewrite = rewrite_backward, .channels_last = true, .rewrite_fuses = true});
 }
 
 }  // namespace tutti

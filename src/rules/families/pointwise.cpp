@@ -107,7 +107,10 @@ void add_formulas(RuleTable& table) {
   add("rsqrt", [](Terms& t) { return t.number(1) / t.apply(Opcode::kSqrt, t["self"]); });
   add("pow.Tensor_Scalar", [](Terms& t) { return t.apply(Opcode::kPow, t["self"], t["exponent"]); });
   add("lerp.Scalar lerp.Tensor", [](Terms& t) { return t.apply(Opcode::kLerp, t["self"], t["end"], t["weight"]); });
-  add("addcmul", [](Terms& t) { return t.apply(Opcode::kMulAdd, t["value"] * t["tensor1"], t["tensor2"], t["self"]); });
+  add("addcmul", [](Terms& t) {
+    const Expr first = t.has("value") ? t["value"] * t["tensor1"] : t["tensor1"];
+    return t.apply(Opcode::kMulAdd, first, t["tensor2"], t["self"]);
+  });
   add("addcdiv", [](Terms& t) { return t["self"] + t["value"] * t["tensor1"] / t["tensor2"]; });
   add_functional("threshold_backward",
                  [](Terms& t) { return t.apply(Opcode::kKeepAbove, t["self"], t["threshold"], t["grad_output"]); });

@@ -67,7 +67,7 @@ class ElementwiseTest : public KernelTest {
   Formula random_formula(int inputs, int terms) {
     Formula formula{.inputs = inputs, .terms = {}, .outputs = {}};
     for (int value = inputs; value < inputs + terms; ++value) {
-      auto opcode = static_cast<Opcode>(below(static_cast<size_t>(kKeepAbove) + 1));
+      auto opcode = static_cast<Opcode>(below(kOpcodes));
       // These would soon turn every value into NaN, which hides mistakes.
       if (opcode == kSqrt || opcode == kLog || opcode == kPow) opcode = kSub;
       formula.terms.push_back({opcode, {below(value), below(value), below(value)}});
