@@ -24,8 +24,10 @@ BATCH_FACTORS = {
 }
 # In bytes a second and for one direction: PCIe 4.0 x16, and an A100's NVLink.
 LINKS = {"PCIe": 32e9, "NVLink": 300e9}
-# Plain data parallelism hides its all-reduce behind this share of a step, the backward pass.
+# Plain data parallelism can hide its all-reduce behind this share of a step, the backward pass.
 OVERLAP = 2 / 3
+# DDP's default sizes for its first bucket of gradients and for the others.
+FIRST_BUCKET, BUCKET = 1 << 20, 25 << 20
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,24 @@ def predict(job: Job, factor: int, pools: list[Pool]) -> list[tuple[float, str]]
     return tutti._C.forecast(lambda: losses.append(job.step(*batch)), [astuple(pool) for pool in pools])
 
 
-def plain_seconds(share_seconds: float, gradient_bytes: int, pool: Pool) -> float:
-    """Each GPU takes a step on its share of the batch, beside a ring all-reduce that has no latency."""
-    ring = 2 * (pool.devices - 1) / pool.devices * gradient_bytes / pool.link_rate
-    return share_seconds + max(0, ring - OVERLAP * share_seconds)
+def buckets_of(job: Job) -> list[int]:
+    """The bytes in each of DDP's buckets, which fill from the last layer to the first."""
+    parameters = [p for each in job.optimizers for group in each.param_groups for p in group["params"]]
+    buckets = [0]
+    for parameter in reversed(parameters):
+        if buckets[-1] >= (BUCKET if len(buckets) > 1 else FIRST_BUCKET):
+            buckets.append(0)
+        buckets[-1] += parameter.nbytes
+    return buckets
+
+
+def plain_seconds(share_seconds: float, buckets: list[int], pool: Pool) -> float:
+    """Each GPU takes a step on its share of the batch, beside ring all-reduces that have no latency.
+
+    The last bucket is full only when the backward pass is over, so nothing hides it.
+    """
+    rings = [2 * (pool.devices - 1) / pool.devices * size / pool.link_rate for size in buckets]
+    return share_seconds + max(rings[-1], sum(rings) - OVERLAP * share_seconds)
 
 
 def rows_for(name: str, small: bool) -> list[list[str]]:
@@ -62,10 +78,9 @@ def rows_for(name: str, small: bool) -> list[list[str]]:
     (alone, _), *others = predict(job, factor, [Pool(), *pools.values()])
     ours = dict(zip(pools, others, strict=True))
     shares = {n: predict(job, factor // n, [Pool()])[0][0] for n in COUNTS}
-    gradient_bytes = sum(p.nbytes for each in job.optimizers for group in each.param_groups for p in group["params"])
 
     def cell(link: str, n: int) -> str:
-        plain = plain_seconds(shares[n], gradient_bytes, pools[link, n])
+        plain = plain_seconds(shares[n], buckets_of(job), pools[link, n])
         return f"{alone / ours[link, n][0]:.1f} / {alone / plain:.1f}"
 
     first = [f"`{name}`", str(factor * len(job.batch(0)[0])), f"{1000 * alone:.0f}"]

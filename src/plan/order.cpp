@@ -101,15 +101,20 @@ void add_releases(const Problem& problem, Plan& plan) {
   std::vector<int64_t> next_heavy(problem.machine.size(), -1);
   std::vector<bool> held(program.values.size());
   std::map<std::pair<int64_t, int>, std::vector<ValueId>> releases;
+  // By the user's op, the key of its last transfer before the next heavy node. A device that stopped to release within
+  // such an exchange would begin its own receives late, and the devices would take turns on the links.
+  std::map<int, int64_t> exchange_ends;
   for (size_t n = program.nodes.size(); n-- > 0;) {
     const Node& node = program.nodes[n];
     if (is_heavy(node.work) && !plan.recipe.frugal) next_heavy[node.device] = keys[n];
+    if (is_heavy(node.work)) exchange_ends.clear();
     if (!is_transfer(node) || sender_of(node) == kHost) continue;
+    const int64_t exchange_end = exchange_ends.try_emplace(node.origin.op, keys[n]).first->second;
     const ValueId sent = node.inputs.front();
     const int input = input_of[sent];
     if (held[sent] || (input >= 0 && (!problem.inputs[input].donated || replacements[input] >= 0))) continue;
     held[sent] = true;
-    releases[{std::max(keys[n], next_heavy[sender_of(node)]), sender_of(node)}].push_back(sent);
+    releases[{std::max(exchange_end, next_heavy[sender_of(node)]), sender_of(node)}].push_back(sent);
   }
   for (auto& [place, values] : releases) {
     keys.push_back(place.first);

@@ -86,11 +86,14 @@ class Search {
            estimate < std::max(best_estimate_ * kTimeDoubt, best_->forecast.seconds / (kTimeDoubt * kTimeDoubt));
   }
 
-  Form& form_for(bool split, bool recomputes) {
+  Form& form_for(Cuts cuts, bool recomputes) {
+    const bool split = cuts != Cuts::kNothing;
     std::unique_ptr<Form>& form = forms_[{split, recomputes}];
     if (form) return *form;
-    if (recomputes) return *(form = std::make_unique<Form>(with_recomputation(form_for(split, false).analysis)));
-    return *(form = std::make_unique<Form>(split ? rewritten(problem_.graph) : problem_.graph));
+    if (recomputes) return *(form = std::make_unique<Form>(with_recomputation(form_for(cuts, false).analysis)));
+    if (split) return *(form = std::make_unique<Form>(rewritten(problem_.graph)));
+    const bool fuses = std::ranges::none_of(machine_.devices, &Machine::Device::accelerator);
+    return *(form = std::make_unique<Form>(fuses ? rewritten_for_fusing(problem_.graph) : problem_.graph));
   }
 
   const Layers& layers_of(Form& form) {
@@ -111,7 +114,7 @@ class Search {
   /// Null if the recipe has been drafted before.
   std::unique_ptr<Draft> draft(const Recipe& recipe) {
     if (!drafted_.insert(recipe).second) return nullptr;
-    Form& form = form_for(recipe.cuts != Cuts::kNothing, recipe.recomputes);
+    Form& form = form_for(recipe.cuts, recipe.recomputes);
     const Layers* layers = pinned_ || recipe.stages > 1 ? &layers_of(form) : nullptr;
     return std::make_unique<Draft>(problem_, form.analysis, splits_of(form, recipe), layers, recipe);
   }
@@ -143,7 +146,8 @@ class Search {
   }
 
   int most_stages() {
-    return static_cast<int>(std::clamp<size_t>(layers_of(form_for(true, false)).all.size(), 1, machine_.size()));
+    return static_cast<int>(
+        std::clamp<size_t>(layers_of(form_for(Cuts::kBatch, false)).all.size(), 1, machine_.size()));
   }
 
   void add_pipelines() {
@@ -157,6 +161,18 @@ class Search {
     for (int stages = 2; stages < most && !forced && !pinned_; stages *= 2) {
       if (machine_.size() % stages == 0) add_with_best_rounds({Cuts::kBatch, stages});
     }
+  }
+
+  /// Unless it comes to one of the two pure splits.
+  void add_mixture() {
+    const Recipe recipe{Cuts::kEither, 1};
+    Form& form = form_for(recipe.cuts, false);
+    const std::vector<Role>& roles = splits_of(form, recipe).roles;
+    std::set<Role> of_heavy_nodes;
+    for (int node = 0; node < std::ssize(roles); ++node) {
+      if (form.analysis.is_heavy(node)) of_heavy_nodes.insert(roles[node]);
+    }
+    if (of_heavy_nodes.contains(Role::kBatch) && of_heavy_nodes.contains(Role::kWeights)) enqueue(draft(recipe));
   }
 
   void add_plain_recipes() {
@@ -180,6 +196,7 @@ class Search {
       const int groups = (machine_.size() + kWidestTensorSplit - 1) / kWidestTensorSplit;
       enqueue(draft({Cuts::kWeights, groups > 1 && !pinned_ ? std::min(groups, most_stages()) : 1}));
     }
+    if (strategy == Strategy::kAuto && !pinned_ && machine_.size() <= kWidestTensorSplit) add_mixture();
     if (allows(Strategy::kPipeline)) add_pipelines();
   }
 
@@ -202,7 +219,8 @@ class Search {
     Recipe finer = recipe;
     finer.cuts = Cuts::kBatch;
     finer.rounds *= 2;
-    if (recipe.cuts == Cuts::kWeights || finer.rounds > kMostRounds || pieces_of(finer) > kPiecesForMemory) return;
+    const bool cuts_weights = recipe.cuts == Cuts::kWeights || recipe.cuts == Cuts::kEither;
+    if (cuts_weights || finer.rounds > kMostRounds || pieces_of(finer) > kPiecesForMemory) return;
     std::unique_ptr<Draft> next = draft(finer);
     if (!next || next->placement().rounds == parent.placement().rounds) return;
     // The estimate leaves out temporaries, which shrink too. But it shows when halving the rest no longer matters.

@@ -6,6 +6,8 @@ std::string to_text(const Recipe& recipe, int devices) {
   std::string text = "single";
   if (recipe.cuts == Recipe::Cuts::kWeights) {
     text = recipe.stages > 1 ? "tensor, in " + std::to_string(recipe.stages) + " groups of layers" : "tensor";
+  } else if (recipe.cuts == Recipe::Cuts::kEither) {
+    text = "tensor where weights outweigh activations, and data elsewhere";
   } else if (recipe.stages > 1) {
     text = "pipeline of " + std::to_string(recipe.stages) + " stages";
     const int replicas = devices / recipe.stages;

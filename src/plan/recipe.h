@@ -8,8 +8,8 @@
 namespace tutti {
 
 struct Recipe {
-  /// What is cut into pieces.
-  enum class Cuts : uint8_t { kNothing, kBatch, kWeights };
+  /// What is cut into pieces. With `kEither`, the weights where that moves less data, and the batch elsewhere.
+  enum class Cuts : uint8_t { kNothing, kBatch, kWeights, kEither };
 
   Cuts cuts = Cuts::kNothing;
   /// How many groups of devices take consecutive layers. With 0, one device takes everything.

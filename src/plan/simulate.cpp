@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plan/chains.h"
+#include "plan/timeline.h"
 #include "rules/table.h"
 
 namespace tutti {
@@ -168,18 +169,6 @@ class MemoryWalk {
   std::vector<int64_t> used_;
 };
 
-/// A chain makes a pass over its tensors for each of its ops.
-double seconds_of(const Node& node, double bytes, const Graph& program, const Speeds& speeds) {
-  if (node.op != ops::kChain)
-    return speeds.seconds(node.work == Work::kNone && bytes > 0 ? Work::kPass : node.work, node.flops, bytes);
-  const Chain& chain = chain_in(node);
-  double passes = 0;
-  for (const Chain::Link& link : chain.links) passes += static_cast<double>(link.node.inputs.size() + 1);
-  const auto item = static_cast<double>(item_size(program.values[node.outputs.front()].dtype));
-  const auto links = static_cast<double>(chain.links.size());
-  return links * speeds.seconds(Work::kPass, node.flops / links, node.flops / links * item * passes / links);
-}
-
 /// Unless the plan is frugal, a machine makes room for all that it will receive when the run starts, and may hold all
 /// that it sends until the run ends.
 void add_parcels(const Machine& machine, const Plan& plan, Forecast& forecast) {
@@ -208,63 +197,16 @@ std::string largest_text(const std::vector<Forecast::Tensor>& tensors) {
 
 Forecast simulate(const Problem& problem, const Plan& plan) {
   const Machine& machine = problem.machine;
-  const std::vector<Node>& nodes = plan.program.nodes;
   Forecast forecast{.devices = std::vector<Forecast::Device>(machine.size())};
   MemoryWalk memory(problem, plan, forecast);
-  std::vector<double> finish(nodes.size());
-  // When each device is free to compute, to send and to receive.
-  std::vector<double> computing(machine.size());
-  std::vector<double> sending(machine.size());
-  std::vector<double> receiving(machine.size());
-  // The same for each machine's network, which its devices share.
-  std::vector<double> outgoing(machine.ranks());
-  std::vector<double> incoming(machine.ranks());
-  const bool is_eager = machine.ranks() > 1 && !plan.recipe.frugal;
-  for (int n = 0; n < std::ssize(nodes); ++n) {
-    const Node& node = nodes[n];
-    const Step& step = plan.steps[n];
-    const double bytes = memory.visit(n);
-    if (node.device == kHost) continue;
-    double start = computing[node.device];
-    double ready = 0;
-    for (const int other : step.fences) {
-      const bool is_held = is_eager && node.op == ops::kRelease && machine.crosses(node.device, nodes[other].device);
-      if (!is_held) ready = std::max(ready, finish[other]);
-    }
-    start = std::max(start, ready);
-    for (size_t i = 0; i < step.waits.size() && machine.shared_memory; ++i) {
-      const auto [device, count] = step.waits[i];
-      start = std::max(start, finish[plan.streams[device][count - 1]] + machine.link(device, node.device).latency);
-    }
-    const Speeds& speeds = machine.devices[node.device].speeds;
-    if (node.op == ops::kTransfer && machine.crosses(step.sender, node.device)) {
-      const LinkSpeed& link = machine.link(step.sender, node.device);
-      const auto size = static_cast<double>(plan.program.values[node.outputs.front()].bytes());
-      double& out = outgoing[machine.rank_of(step.sender)];
-      double& in = incoming[machine.rank_of(node.device)];
-      finish[n] = std::max({is_eager ? ready : start, out, in}) + link.seconds(size);
-      out = in = finish[n] - link.latency;
-      for (const int end : {std::max(step.sender, 0), node.device}) {
-        const double copying = machine.devices[end].accelerator ? 0 : size * link.core_seconds_per_byte;
-        computing[end] += link.core_seconds + copying;
-      }
-    } else if (!machine.shared_memory && node.op == ops::kTransfer) {
-      // Only the time on the wire keeps the next copy waiting.
-      const LinkSpeed& link = machine.link(step.sender, node.device);
-      start = std::max({start, receiving[node.device], step.sender == kHost ? 0 : sending[step.sender]});
-      finish[n] = start + link.seconds(static_cast<double>(plan.program.values[node.outputs.front()].bytes()));
-      receiving[node.device] = finish[n] - link.latency;
-      if (step.sender != kHost) sending[step.sender] = receiving[node.device];
-      computing[node.device] += speeds.op_seconds;
-    } else {
-      const double seconds = seconds_of(node, bytes, plan.program, speeds);
-      forecast.devices[node.device].busy_seconds += seconds;
-      finish[n] = computing[node.device] = start + seconds;
-    }
-    forecast.seconds = std::max(forecast.seconds, finish[n]);
+  Timeline timeline(machine, plan);
+  for (int n = 0; n < std::ssize(plan.program.nodes); ++n) {
+    const double busy = timeline.add(n, memory.visit(n));
+    if (const int device = plan.program.nodes[n].device; device != kHost) forecast.devices[device].busy_seconds += busy;
   }
+  forecast.seconds = timeline.seconds();
   memory.name_the_largest();
-  if (is_eager) add_parcels(machine, plan, forecast);
+  if (timeline.is_eager()) add_parcels(machine, plan, forecast);
   return forecast;
 }
 

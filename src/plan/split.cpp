@@ -17,17 +17,23 @@ constexpr double kParameterDiscount = 0.25;
 
 struct Worth {
   double work = 0;
-  /// The time that splitting a region saves, less the cost of the data that it makes move.
+  /// The time that splitting a region saves, less `recutting`.
   double saved = 0;
+  /// The cost of the values that some reader takes in other pieces.
+  double recutting = 0;
   /// The cost of combining its partial results.
   double combining = 0;
   /// The cost of the computed operands that each of its pieces needs whole.
   double gathering = 0;
+  /// The cost of the parameters that it cuts.
+  double weights = 0;
   int parameters = 0;
   bool heavy = false;
 
   bool may_be_batch() const { return work > 0 && (parameters == 0 || (parameters == 1 && heavy)); }
   bool cuts_weights() const { return heavy && parameters > 0; }
+  /// A split of the batch would gather its weights and combine their gradients.
+  bool moves_less_than_batch() const { return combining + gathering + recutting < 2 * weights; }
 };
 
 using Ranking = std::vector<std::pair<double, Candidate>>;
@@ -109,6 +115,23 @@ class Splitter {
     }
   }
 
+  void split_either(const Candidates& candidates) {
+    Splitter by_batch(problem_, analysis_, ignore_layouts_);
+    by_batch.split_batches(candidates.batches);
+    for (const Candidate& candidate : candidates.weights) {
+      const Region region = spreader_.spread(seed_of(candidate), true);
+      const Worth worth = worth_of(region);
+      if (worth.cuts_weights() && worth.moves_less_than_batch()) commit(region, Role::kWeights);
+    }
+    Region others;
+    for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
+      if (spreader_.axes()[node] || by_batch.splits_.roles[node] != Role::kBatch) continue;
+      others.nodes.emplace_back(node, *by_batch.spreader_.axes()[node]);
+    }
+    commit(others, Role::kBatch);
+    split_weights(candidates.weights);
+  }
+
   /// State that is in pieces stays so. Other elementwise work is cut along its outermost dimension, which keeps a
   /// shard contiguous.
   Splits shard_the_rest() && {
@@ -164,17 +187,18 @@ class Splitter {
       }
       worth.heavy = worth.heavy || is_heavy(signature.work);
     }
-    worth.saved = worth.work * (1 - 1 / ways);
     for (const auto& [value, cut] : region.values) {
       const auto follows = [&, v = value](int user) { return spreader_.follows(user, v); };
       const bool is_input = input_[value] != nullptr;
       if (is_input && input_[value]->parameter) {
         ++worth.parameters;
+        worth.weights += cost_of(value);
       } else if (is_input ? in_pieces(value) && input_[value]->layout.cut != cut
                           : !std::ranges::all_of(analysis_.users[value], follows)) {
-        worth.saved -= cost_of(value) * (1 - 1 / ways);
+        worth.recutting += cost_of(value) * (1 - 1 / ways);
       }
     }
+    worth.saved = worth.work * (1 - 1 / ways) - worth.recutting;
     return worth;
   }
 
@@ -221,6 +245,8 @@ Splits choose_splits(const Problem& problem, const Analysis& analysis, const Can
   Splitter splitter(problem, analysis, ignore_layouts);
   if (cuts == Recipe::Cuts::kWeights) {
     splitter.split_weights(candidates.weights);
+  } else if (cuts == Recipe::Cuts::kEither) {
+    splitter.split_either(candidates);
   } else {
     splitter.split_batches(candidates.batches);
   }

@@ -135,7 +135,12 @@ Spread Spreads::after_reducing(ValueId value) {
   const std::optional<Spread> home = wanted(value);
   if (made.reduce == Reduce::kMoments) return {.shares = table_.one((home ? home->shares : devices)->front().device)};
   if (!home) return sharded(value, *devices);
-  return home->in_pieces() ? *home : Spread{.shares = table_.one(home->shares->front().device)};
+  if (home->in_pieces()) return *home;
+  // What many need whole is reduced in shards and then gathered, or all of it would cross one device's link.
+  constexpr int64_t kLeastShardedBytes = int64_t{1} << 20;
+  const bool is_large = analysis.graph.values[value].bytes() >= kLeastShardedBytes;
+  return is_large && home->shares->size() > 1 ? sharded(value, *home->shares)
+                                              : Spread{.shares = table_.one(home->shares->front().device)};
 }
 
 void Spreads::follow_nodes() {

@@ -5,13 +5,25 @@
 #include "rules/table.h"
 
 namespace tutti {
+namespace {
+
+/// Which of the shares are on the same machine as `device`.
+std::vector<size_t> beside(const Machine& machine, int device, std::span<const Share> shares) {
+  std::vector<size_t> indices;
+  for (size_t i = 0; i < shares.size(); ++i) {
+    if (!machine.crosses(shares[i].device, device)) indices.push_back(i);
+  }
+  return indices;
+}
+
+}  // namespace
 
 Supply::Supply(const Spreads& spreads, Graph& program)
     : spreads_(spreads),
       analysis_(spreads.analysis),
       graph_(analysis_.graph),
       program_(program),
-      shared_memory_(spreads.problem.machine.shared_memory),
+      machine_(spreads.problem.machine),
       values_(graph_.values.size()) {}
 
 ValueId Supply::new_part(Type type, int device) {
@@ -26,9 +38,11 @@ std::vector<ValueId>& Supply::parts(ValueId value) {
   return parts;
 }
 
-void Supply::begin(const Origin& origin, int round) {
+void Supply::begin(const Origin& origin, int round, std::span<const Share> readers) {
   origin_ = origin;
   round_ = round;
+  readers_ = readers;
+  landed_.clear();
 }
 
 /// The view node that makes `value`, or -1.
@@ -39,7 +53,9 @@ bool Supply::is_input(ValueId value) const { return analysis_.producer[analysis_
 size_t Supply::nearest_copy(ValueId value, int device) const {
   const Shares& shares = *spreads_.of(value).shares;
   const auto own = std::ranges::find(shares, device, &Share::device);
-  return own != shares.end() ? own - shares.begin() : device % shares.size();
+  if (own != shares.end()) return own - shares.begin();
+  const std::vector<size_t> near = beside(machine_, device, shares);
+  return near.empty() ? device % shares.size() : near[device % near.size()];
 }
 
 ValueId Supply::emit(Node node, std::vector<ValueId> inputs, Type type, int device, bool dense) {
@@ -116,16 +132,14 @@ ValueId Supply::whole(ValueId value, int device) {
         return emit_view(graph_.nodes[view], whole(source, device), type);
       }
     }
-    if (where.is_partial()) {
-      ValueId total = kNoValue;
-      for (size_t i = 0; i < where.shares->size(); ++i) total = accumulate(total, part(value, i), where.reduce, device);
-      return total;
-    }
-    if (!where.in_pieces()) return transfer(part(value, nearest_copy(value, device)), device);
-    values_[value].joined = true;
+    if (!where.in_pieces() && !where.is_partial()) return distribute(part(value, nearest_copy(value, device)), device);
     std::vector<ValueId> pieces(where.shares->size());
-    for (size_t i = 0; i < pieces.size(); ++i) pieces[i] = transfer(part(value, i), device);
-    return join(std::move(pieces), where.cut, type, device, !shared_memory_ || !is_input(value) || where.cut.outer > 1);
+    for (size_t i = 0; i < pieces.size(); ++i) pieces[i] = part(value, i);
+    if (where.is_partial()) return combine(pieces, where.reduce, device);
+    values_[value].joined = true;
+    for (ValueId& piece : pieces) piece = distribute(piece, device);
+    return join(std::move(pieces), where.cut, type, device,
+                !machine_.shared_memory || !is_input(value) || where.cut.outer > 1);
   });
 }
 
@@ -148,7 +162,7 @@ ValueId Supply::piece(ValueId value, const Cut& cut, const Share& share) {
       if (axis && !source_cut && !(where.in_pieces() && where.cut == cut))
         return view_over(whole(source, share.device));
       // The backward pass views a batch afresh, which must not upload it again.
-      if (source_cut && where.on_host() && !shared_memory_ &&
+      if (source_cut && where.on_host() && !machine_.shared_memory &&
           graph_.values[value].numel() >= graph_.values[source].numel()) {
         return view_over(piece(source, *source_cut, share));
       }
@@ -156,18 +170,16 @@ ValueId Supply::piece(ValueId value, const Cut& cut, const Share& share) {
     if (where.in_pieces()) return recut(value, cut, share);
     if (!where.is_partial())
       return transfer(take(part(value, nearest_copy(value, share.device)), cut, share), share.device);
-    ValueId total = kNoValue;
-    for (size_t i = 0; i < where.shares->size(); ++i) {
-      total = accumulate(total, take(part(value, i), cut, share), where.reduce, share.device);
-    }
-    return total;
+    std::vector<ValueId> partials(where.shares->size());
+    for (size_t i = 0; i < partials.size(); ++i) partials[i] = take(part(value, i), cut, share);
+    return combine(partials, where.reduce, share.device);
   });
 }
 
 /// A piece of a value that is in other pieces. Each of those sends only what it has of it.
 ValueId Supply::recut(ValueId value, const Cut& cut, const Share& share) {
   const Spread& where = spreads_.of(value);
-  if (where.cut != cut && (where.cut.dim == cut.dim || (shared_memory_ && is_input(value)))) {
+  if (where.cut != cut && (where.cut.dim == cut.dim || (machine_.shared_memory && is_input(value)))) {
     return take(whole(value, share.device), cut, share);
   }
   std::vector<ValueId> pieces;
@@ -205,7 +217,7 @@ ValueId Supply::take(ValueId part, const Cut& cut, const Share& share) {
 ValueId Supply::transfer(ValueId part, int device) {
   const int from = parts_[part].device;
   if (from == device) return part;
-  if (!shared_memory_ && from != kHost) {
+  if (!machine_.shared_memory && from != kHost) {
     if (parts_[part].packed == kNoValue) {
       const ValueId packed = emit({ops::kPack, {{"self", Operand{0}}}}, {part}, program_.values[part], from);
       parts_[part].packed = packed;
@@ -213,6 +225,33 @@ ValueId Supply::transfer(ValueId part, int device) {
     part = parts_[part].packed;
   }
   return emit({ops::kTransfer, {{"self", Operand{0}}, {"from", int64_t{from}}}}, {part}, program_.values[part], device);
+}
+
+/// What several devices of another machine need crosses once, and the one that gets it passes it on. They take turns.
+ValueId Supply::distribute(ValueId part, int device) {
+  const int from = parts_[part].device;
+  if (!machine_.crosses(from, device)) return transfer(part, device);
+  const auto [landed, is_new] = landed_.try_emplace({part, machine_.rank_of(device)});
+  if (is_new) {
+    const std::vector<size_t> there = beside(machine_, device, readers_);
+    landed->second = transfer(part, there.empty() ? device : readers_[there[std::max(from, 0) % there.size()]].device);
+  }
+  return transfer(landed->second, device);
+}
+
+ValueId Supply::combine(std::span<const ValueId> partials, Reduce reduce, int device) {
+  ValueId total = kNoValue;
+  while (!partials.empty()) {
+    const int first = parts_[partials.front()].device;
+    const auto is_elsewhere = [&](ValueId part) { return machine_.crosses(first, parts_[part].device); };
+    const auto count = std::ranges::find_if(partials, is_elsewhere) - partials.begin();
+    const int collector = machine_.crosses(first, device) ? parts_[partials[device % count]].device : device;
+    ValueId subtotal = kNoValue;
+    for (const ValueId part : partials.first(count)) subtotal = accumulate(subtotal, part, reduce, collector);
+    total = accumulate(total, subtotal, reduce, device);
+    partials = partials.subspan(count);
+  }
+  return total;
 }
 
 ValueId Supply::accumulate(ValueId total, ValueId part, Reduce reduce, int device) {

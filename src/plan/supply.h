@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <tuple>
 #include <vector>
 
@@ -20,9 +21,9 @@ class Supply {
   /// The value's part for each share of its spread. Those of a node's results are for the caller to set.
   std::vector<ValueId>& parts(ValueId value);
 
-  /// Says which node the following calls are for. Under a frugal recipe, what was gathered for another op of the user's
-  /// or another micro-batch is gathered again, so that it need not be kept.
-  void begin(const Origin& origin, int round);
+  /// Says which node the following calls are for, and which shares read its operands. Under a frugal recipe, what was
+  /// gathered for another op of the user's or another micro-batch is gathered again, so that it need not be kept.
+  void begin(const Origin& origin, int round, std::span<const Share> readers);
 
   ValueId part(ValueId value, size_t index);
   ValueId whole(ValueId value, int device);
@@ -32,6 +33,9 @@ class Supply {
   /// These work on parts. `total` may be `kNoValue`, and `part` is moved to `device` first.
   ValueId take(ValueId part, const Cut& cut, const Share& share);
   ValueId accumulate(ValueId total, ValueId part, Reduce reduce, int device);
+
+  /// Reduces partial results in a fixed order. Those of one machine are reduced there first, and cross as one.
+  ValueId combine(std::span<const ValueId> partials, Reduce reduce, int device);
 
   /// The node with the arguments of one piece.
   Node localised(int index, const Axis& axis, const Share& share) const;
@@ -64,6 +68,7 @@ class Supply {
   ValueId emit(Node node, std::vector<ValueId> inputs, Type type, int device, bool dense = true);
   ValueId emit_view(Node node, ValueId operand, Type type);
   ValueId transfer(ValueId part, int device);
+  ValueId distribute(ValueId part, int device);
   ValueId join(std::vector<ValueId> pieces, const Cut& cut, Type type, int device, bool copies);
   ValueId recut(ValueId value, const Cut& cut, const Share& share);
 
@@ -71,11 +76,14 @@ class Supply {
   const Analysis& analysis_;
   const Graph& graph_;
   Graph& program_;
-  bool shared_memory_;
+  const Machine& machine_;
   std::vector<Value> values_;
   std::vector<Part> parts_;
   Origin origin_;
   int round_ = 0;
+  std::span<const Share> readers_;
+  /// For the present node, by part and machine: its copy there.
+  std::map<std::pair<ValueId, int>, ValueId> landed_;
 };
 
 }  // namespace tutti

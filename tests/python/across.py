@@ -17,8 +17,6 @@ from cluster import answer
 from parity import assert_matches_cpu, on_cpu, shares
 from workloads import WORKLOADS, mlp
 
-TWO_LAYERS = ("wide_autoencoder", "shared_head")
-
 
 def machine_of(device):
     return device["name"].partition("/")[0]
@@ -47,10 +45,9 @@ def job_matches(name, strategy):
     if strategy in ("auto", "single"):
         return
     assert tutti.stats()["strategy"] == strategy
-    working = sum(share > 0 for share in shares())
-    # These have only two layers, or two columns, to deal out.
-    is_narrow = (name, strategy) == ("shared_head", "tensor") or (name in TWO_LAYERS and strategy == "pipeline")
-    assert working >= (2 if is_narrow else len(shares())), shares()
+    # Its small form has two features, and so no third piece.
+    working = 2 if (name, strategy) == ("shared_head", "tensor") else len(shares())
+    assert sum(share > 0 for share in shares()) >= working, shares()
 
 
 def full_size_job_matches(name, strategy):

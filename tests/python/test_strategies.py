@@ -52,6 +52,24 @@ def test_pipelines_and_tensor_splits_send_no_weights(strategy, kind):
 
 
 @kinds
+def test_auto_splits_the_batch_where_activations_are_large_and_the_weights_where_they_are(kind):
+    tutti.configure(devices=f"2x{kind}", strategy="auto")
+
+    def program(device):
+        images = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 16, 3), nn.AdaptiveAvgPool2d(8)]
+        model = nn.Sequential(*images, nn.Flatten(), mlp(1024, 2048, 1024, 10)).to(device)
+        sgd = optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(3):
+            x, labels = torch.randn(8, 3, 64, 64).to(device), torch.randint(10, (8,)).to(device)
+            descend(F.cross_entropy(model(x), labels), sgd)
+        return model.state_dict()
+
+    assert_matches_cpu(program)
+    assert "tensor where weights outweigh activations, and data elsewhere" in tutti.explain()
+    assert min(shares()) > 0.4
+
+
+@kinds
 def test_a_pipeline_has_micro_batches_and_its_batch_norm_sees_the_whole_batch(kind):
     tutti.configure(devices=f"2x{kind}", strategy="pipeline")
 

@@ -164,6 +164,33 @@ TEST(DataParallel, ReducesGradientsToTheirOwnersWhileBackwardRuns) {
             4 * std::count_if(last_product, stream.end(), brings_gradient));
 }
 
+int64_t bytes_between_machines(int devices_each, Strategy strategy) {
+  Machine machine = imagined_gpus(2 * devices_each);
+  for (int device = 0; device < machine.size(); ++device) machine.devices[device].rank = device / devices_each;
+  const Plan plan = plan_of({.blocks = 2, .rows = 64}, machine, strategy);
+  int64_t bytes = 0;
+  for (size_t n = 0; n < plan.steps.size(); ++n) {
+    const Node& node = plan.program.nodes[n];
+    if (node.op == ops::kTransfer && machine.crosses(plan.steps[n].sender, node.device))
+      bytes += plan.program.values[node.outputs.front()].bytes();
+  }
+  return bytes;
+}
+
+TEST(Machines, MoreDevicesInEachSendNoMoreBetweenThem) {
+  for (const Strategy strategy : {Strategy::kData, Strategy::kTensor}) {
+    EXPECT_LE(bytes_between_machines(4, strategy), bytes_between_machines(1, strategy) * 11 / 10) << name_of(strategy);
+  }
+}
+
+TEST(Simulator, AnExchangeAmongAllTakesAsLongAsOneLinkNeedsForItsShare) {
+  constexpr double kRate = 1e8;
+  const Plan plan = plan_of({.blocks = 1, .rows = 64}, with_links(imagined_gpus(8), kRate), Strategy::kData);
+  // Each device gathers seven eighths of the two matrices, and gets as much of the others' gradients.
+  const double seconds = 2 * (7.0 / 8) * 2 * 4096 * 1024 * sizeof(float) / kRate;
+  EXPECT_NEAR(plan.forecast.seconds / seconds, 1, 0.05);
+}
+
 TEST(Pins, AreKeptAndTheRestIsPlannedAroundThem) {
   Problem problem = SyntheticStep({.blocks = 4, .rows = 16384}).on(imagined_gpus(3));
   for (int input = 1; input <= 6; ++input) problem.inputs[input].pin = 2;

@@ -1,0 +1,65 @@
+// When each node of a plan is done, for the simulator.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace tutti {
+
+/// It is for a run in a steady loop, whose first uploads went beside the run before it where the executor allows that.
+class Timeline {
+ public:
+  Timeline(const Machine& machine, const Plan& plan);
+
+  /// Takes the nodes in order, with the bytes that each reads and writes. Returns how long its device is busy with it.
+  double add(int n, double bytes);
+
+  double seconds() const { return end_; }
+
+  /// Between machines, all receives are posted when the run starts, and nobody waits for a send.
+  bool is_eager() const { return machine_.ranks() > 1 && !plan_.recipe.frugal; }
+
+ private:
+  /// One end of some links. Copies that overlap share it, and are slowed by nothing at their other ends.
+  class Port {
+   public:
+    /// Takes that much of its free time from `start` on, and returns where that ends.
+    double carry(double start, double seconds);
+
+   private:
+    /// From when until when.
+    std::map<double, double> busy_;
+  };
+
+  struct Lane {
+    /// When an accelerator's worker has queued its steps so far. It runs ahead of the device.
+    double queued = 0;
+    double computed = 0;
+    /// The time on the wire of all that it receives.
+    double incoming = 0;
+    bool has_only_uploads = true;
+    /// For each sender, when its last copy to this device is over.
+    std::map<int, double> arrived;
+    Port out;
+    Port in;
+  };
+
+  double ready_at(int n);
+  double add_parcel(int n, double ready);
+  double add_copy(int n, double ready);
+  double add_kernel(int n, double ready, double seconds);
+
+  const Machine& machine_;
+  const Plan& plan_;
+  std::vector<Lane> lanes_;
+  /// Each machine's network, which its devices share.
+  std::vector<Port> outgoing_;
+  std::vector<Port> incoming_;
+  std::vector<double> queued_;
+  std::vector<double> finished_;
+  double end_ = 0;
+};
+
+}  // namespace tutti
