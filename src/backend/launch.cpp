@@ -210,7 +210,7 @@ class Batch {
 
 }  // namespace
 
-bool launch(std::vector<PendingOp> ops, Pool& pool, const Config& config) {
+std::optional<double> launch(std::vector<PendingOp> ops, Pool& pool, const Config& config) {
   Batch batch(std::move(ops), pool, config);
   if (std::vector<Problem>* problems = problems_wanted()) problems->push_back(batch.problem());
   std::shared_ptr<const Program> program;
@@ -223,7 +223,7 @@ bool launch(std::vector<PendingOp> ops, Pool& pool, const Config& config) {
     refusal = std::make_shared<const Failure>(Failure::of("planning", error));
   }
   pool.executor().submit(program, batch.finish(program ? &program->plan : nullptr, refusal));
-  return !refusal;
+  return program ? std::optional(program->plan.forecast.seconds) : std::nullopt;
 }
 
 }  // namespace tutti

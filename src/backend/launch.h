@@ -1,6 +1,7 @@
 // Turns pending ops into a run.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "backend/tape.h"
@@ -9,8 +10,8 @@
 namespace tutti {
 
 /// Plans the ops, or finds their plan, and queues them. Their results that anyone still holds become resident.
-/// Needs the recorder's lock, and waits for no worker. Returns false if there is no plan. The run that says why is
-/// queued all the same, so that what the ops would have replaced is kept.
-bool launch(std::vector<PendingOp> ops, Pool& pool, const Config& config);
+/// Needs the recorder's lock, and waits for no worker. Returns the predicted seconds, or none if there is no plan. The
+/// run that says why is queued all the same, so that what the ops would have replaced is kept.
+std::optional<double> launch(std::vector<PendingOp> ops, Pool& pool, const Config& config);
 
 }  // namespace tutti

@@ -28,6 +28,9 @@ constexpr size_t kMostSearched = size_t{1} << 17;
 
 /// One run executes while the next waits and a third is recorded.
 constexpr size_t kRunsInFlight = 2;
+/// A CPU pool's run of this length hides the recording of the next by itself. Going further ahead would only hold
+/// another batch.
+constexpr double kLongRunSeconds = 4e-3;
 
 /// Activations below this share of a device's memory are not worth computing twice.
 constexpr int64_t kNegligibleShare = 32;
@@ -95,7 +98,7 @@ const Config& Recorder::config() {
 
 Recorder::Waiter Recorder::unlock(std::unique_lock<std::mutex>& lock) {
   Waiter waiter{pool_, config().timeout_seconds};
-  launched_ = false;
+  runs_allowed_.reset();
   const bool refused = std::exchange(refused_, false);
   lock.unlock();
   // The user hears at once that a step has no plan.
@@ -148,8 +151,10 @@ void Recorder::launch(std::vector<PendingOp> ops, const char* why) {
   if (ops.empty()) return;
   if (config().debug >= 2) std::cerr << "tutti: launching " << ops.size() << " nodes, because " << why << '\n';
   note_launch(ops, why);
-  if (!tutti::launch(std::move(ops), *pool_, config())) refused_ = true;
-  launched_ = true;
+  const std::optional<double> seconds = tutti::launch(std::move(ops), *pool_, config());
+  refused_ = refused_ || !seconds;
+  const bool is_long = pool_->hardware().machine().shared_memory && seconds.value_or(0) > kLongRunSeconds;
+  runs_allowed_ = is_long ? 1 : kRunsInFlight;
 }
 
 void Recorder::launch_to_boundary(const char* why) {
@@ -161,9 +166,10 @@ void Recorder::launch_to_boundary(const char* why) {
 bool Recorder::over_soft_bound() const { return tape_.size() >= kSoftOps || backlog_.uploaded_bytes >= kSoftBytes; }
 
 void Recorder::leave(std::unique_lock<std::mutex>& lock) {
-  if (!launched_) return;
+  if (!runs_allowed_) return;
+  const size_t runs = *runs_allowed_;
   const Waiter waiter = unlock(lock);
-  waiter.wait_until_at_most(kRunsInFlight);
+  waiter.wait_until_at_most(runs);
   raise_any_failure(waiter);
 }
 

@@ -125,7 +125,8 @@ class Recorder {
     size_t swept_at = 0;
   } backlog_;
   std::thread::id last_to_record_;
-  bool launched_ = false;
+  /// After a launch: how many runs may be under way when its thread goes on.
+  std::optional<size_t> runs_allowed_;
   bool refused_ = false;
   /// A backward pass has been recorded since the last forward one, so an untracked write is an update.
   bool after_backward_ = false;
