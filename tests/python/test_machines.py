@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import subprocess
 import sys
 
 import pytest
@@ -155,6 +156,20 @@ def test_the_interface_for_cpp_outlasts_the_timeouts_of_its_store_and_backend(re
     with Cluster([sys.executable, "-c", source], [{}, {}]) as cluster:
         assert cluster.statuses(120) == [0, 7], cluster.all_errors()
         assert cluster.line() == "12.0"
+
+
+def test_a_cpp_program_trains_on_two_machines():
+    program = ROOT / "build/examples/machines"
+    if not program.exists():
+        pytest.skip("it is built only where Gloo's headers are installed")
+    expected = subprocess.check_output([program, "cpu"], text=True).splitlines()
+    with Cluster([program], [{"TUTTI_STRATEGY": "data"}, {}]) as cluster:
+        assert cluster.statuses(120) == [0, 0], cluster.all_errors()
+        names, figures = zip(*(line.split() for line in cluster.processes[0].stdout.readlines()), strict=True)
+    *losses, here, there = map(float, figures)
+    assert losses == pytest.approx([float(line.split()[1]) for line in expected], rel=1e-3)
+    assert names[-2:] == (b"node0/cpu:0", b"node1/cpu:0")
+    assert there > here / 2
 
 
 def test_the_benchmark_runs(request):
