@@ -177,7 +177,7 @@ std::array<Tensor, 3> attend(const AttentionArguments& arguments) {
   const auto has_rows = [](const Tensor* tensor) {
     return !tensor->defined() || (tensor->scalar_type() == at::kFloat && tensor->stride(3) == 1 && tensor->numel() > 0);
   };
-  if (!kernels::outruns_blas() || query.size(1) != key.size(1) || query.size(2) < 8 || query.size(3) < 8 ||
+  if (!kernels::rivals_blas() || query.size(1) != key.size(1) || query.size(2) < 8 || query.size(3) < 8 ||
       !std::ranges::all_of(std::array{&query, &key, &value, &bias, &grad, &out}, has_rows)) {
     return {};
   }

@@ -1,5 +1,5 @@
-// A float matrix product for AMD's processors, on which MKL reaches half of the peak or less, and oneDNN's speed
-// depends much on which operand is transposed.
+// A float matrix product. On AMD's processors MKL reaches half of the peak or less, and oneDNN's speed depends much on
+// which operand is transposed.
 #pragma once
 
 #include <cstdint>
@@ -29,8 +29,8 @@ struct Product {
   bool accumulates = false;
 };
 
-/// Whether tutti's products are faster on this processor than those of PyTorch's BLAS.
-bool outruns_blas();
+/// Whether tutti's products are about as fast on this processor as those of PyTorch's BLAS, or faster.
+bool rivals_blas();
 
 /// Whether `multiply` is the faster choice on this machine for a product of these sizes and strides.
 bool worth_multiplying(const Product& product);

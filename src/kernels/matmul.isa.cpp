@@ -11,7 +11,8 @@ namespace tutti::kernels::CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kDepth = 384;
-constexpr int64_t kSlabFloats = int64_t{96} << 10;
+constexpr int64_t kSlabRows = 256;
+constexpr int64_t kSlabStride = padded(kDepth);
 
 /// Asks for upcoming memory one cache line at a time.
 struct Prefetcher {
@@ -29,7 +30,8 @@ struct Prefetcher {
   }
 };
 
-template <int kRows, int kVectors>
+/// `kPacked` makes the strides constants, which spares registers and address arithmetic.
+template <int kRows, int kVectors, bool kPacked = false>
 [[gnu::noinline, gnu::flatten]] void tile(const Panel& panel, int64_t row, Prefetcher& shared) {
   constexpr int kUnrolled = 4;
   const int64_t out_stride = panel.out_stride;
@@ -43,7 +45,10 @@ template <int kRows, int kVectors>
   }
   const float* a = from(panel.a, row, 0).data;
   const float* b = panel.b;
-  const auto step = [&, down = panel.a.row_stride, across = panel.a.column_stride, b_stride = panel.b_stride] {
+  const int64_t down = kPacked ? kSlabStride : panel.a.row_stride;
+  const int64_t across = kPacked ? 1 : panel.a.column_stride;
+  const int64_t b_stride = kPacked ? kPanelColumns : panel.b_stride;
+  const auto step = [&] {
     Vec factors[kVectors];
     for (int j = 0; j < kVectors; ++j) factors[j] = Vec::loadu(b + j * kLanes);
     for (int i = 0; i < kRows; ++i) {
@@ -83,7 +88,11 @@ template <int kRows, int kVectors>
 void tiles(const Panel& panel, int64_t row, Prefetcher& prefetcher) {
   // Two tiles of four rows keep the arithmetic busier than one of six and one of two.
   const int64_t spared = kRows == kTileRows && panel.rows % kTileRows == 2 ? 8 : 0;
-  for (; row + kRows + spared <= panel.rows; row += kRows) tile<kRows, kVectors>(panel, row, prefetcher);
+  constexpr bool kIsLargest = kRows == kTileRows && kVectors == kTileVectors;
+  const bool is_packed =
+      panel.a.row_stride == kSlabStride && panel.a.column_stride == 1 && panel.b_stride == kPanelColumns;
+  const auto run = is_packed ? tile<kRows, kVectors, kIsLargest> : tile<kRows, kVectors>;
+  for (; row + kRows + spared <= panel.rows; row += kRows) run(panel, row, prefetcher);
   if constexpr (kRows > 1) tiles<kRows == 6 ? 4 : kRows / 2, kVectors>(panel, row, prefetcher);
 }
 
@@ -131,8 +140,7 @@ void multiply_slab(const Product& product, int64_t k, int64_t depth, const Matri
 
 struct Blocking {
   explicit Blocking(const Product& product)
-      : depth(even_step(product.depth, kDepth, kLineFloats)),
-        rows(even_step(product.rows, kSlabFloats / depth, kTileRows)) {}
+      : depth(even_step(product.depth, kDepth, kLineFloats)), rows(even_step(product.rows, kSlabRows, kTileRows)) {}
 
   int64_t depth;
   int64_t rows;
@@ -140,7 +148,7 @@ struct Blocking {
 
 int64_t scratch_for(const Product& product) {
   const Blocking blocking(product);
-  return blocking.depth * kPanelColumns + blocking.rows * padded(blocking.depth);
+  return blocking.depth * kPanelColumns + blocking.rows * kSlabStride;
 }
 
 void multiply_serially(const Product& product, float* scratch) {
@@ -155,8 +163,8 @@ void multiply_serially(const Product& product, float* scratch) {
     for (int64_t k = 0; k < product.depth; k += blocking.depth) {
       const int64_t depth = least(blocking.depth, product.depth - k);
       const Matrix a = from(product.a, first, k);
-      if (packs) pack(a, part.rows, depth, slab, padded(depth));
-      multiply_slab(part, k, depth, packs ? Matrix{slab, padded(depth), 1} : a, scratch);
+      if (packs) pack(a, part.rows, depth, slab, kSlabStride);
+      multiply_slab(part, k, depth, packs ? Matrix{slab, kSlabStride, 1} : a, scratch);
     }
   }
 }
@@ -166,9 +174,7 @@ void multiply_serially(const Product& product, float* scratch) {
 void multiply_panel(const Panel& panel) { narrowest<kTileVectors>(panel); }
 
 int64_t product_scratch_up_to(int64_t rows, int64_t depth) {
-  // Padding makes the shortest rows of a slab half as long again.
-  const int64_t longest = padded(least(depth, kDepth));
-  return longest * kPanelColumns + least((rows + kTileRows) * longest, kSlabFloats * 3 / 2 + kTileRows * longest);
+  return scratch_for({.rows = least(rows, kSlabRows), .depth = least(depth, kDepth), .a = {}, .b = {}});
 }
 
 [[gnu::flatten]] void pack(const Matrix& matrix, int64_t rows, int64_t columns, float* packed, int64_t stride) {

@@ -17,7 +17,7 @@ constexpr int64_t kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int64_t kPanelColumns = kTileVectors * kLanes;
 
 inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-inline int64_t steps_in(int64_t length, int64_t step) { return (length + step - 1) / step; }
+constexpr int64_t steps_in(int64_t length, int64_t step) { return (length + step - 1) / step; }
 inline int64_t round_up(int64_t length, int64_t unit) { return steps_in(length, unit) * unit; }
 
 /// The length of the fewest even steps of at most about `most`, so that the last is not too short to repay its set-up.
@@ -26,7 +26,7 @@ inline int64_t even_step(int64_t length, int64_t most, int64_t unit) {
 }
 
 /// A row length that is an odd number of cache lines, so that a column doesn't crowd into a few sets of the cache.
-inline int64_t padded(int64_t floats) { return (steps_in(floats, kLineFloats) | 1) * kLineFloats; }
+constexpr int64_t padded(int64_t floats) { return (steps_in(floats, kLineFloats) | 1) * kLineFloats; }
 
 inline Matrix from(const Matrix& matrix, int64_t row, int64_t column) {
   return {matrix.data + row * matrix.row_stride + column * matrix.column_stride, matrix.row_stride,

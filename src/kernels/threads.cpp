@@ -73,21 +73,25 @@ Convolution some_outputs(Convolution part, int64_t first, int64_t count) {
   return part;
 }
 
-}  // namespace
-
-bool outruns_blas() {
+bool is_amd() {
 #ifdef __x86_64__
-  static const bool suits_processor = __builtin_cpu_is("amd") && best_isa() != Isa::kBaseline;
-  return suits_processor;
+  return __builtin_cpu_is("amd") != 0;
 #else
   return false;
 #endif
 }
 
+}  // namespace
+
+bool rivals_blas() { return best_isa() == Isa::kAvx512 || (best_isa() == Isa::kAvx2 && is_amd()); }
+
 bool worth_multiplying(const Product& product) {
   // Fewer rows don't repay the transposing of `b`, and fewer columns leave most of a vector empty.
   const bool reads_b_well = product.b.column_stride == 1 || (product.b.row_stride == 1 && product.rows >= 8);
-  return outruns_blas() && reads_b_well && product.columns >= 8 &&
+  // On Intel's processors the inner loops are level. What tutti saves is the pass that writes the bias, and some of the
+  // time to transpose `b`.
+  const bool gains = is_amd() || product.bias != nullptr || product.b.column_stride != 1;
+  return rivals_blas() && gains && reads_b_well && product.columns >= 8 &&
          product.rows * product.columns * product.depth >= 32768;
 }
 
