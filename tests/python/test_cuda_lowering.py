@@ -154,7 +154,11 @@ def test_batch_norm(form, training, dtype, of_parameters, count):
     by_cudnn = dtype != torch.bfloat16 and form not in ("rows", "no parameters")
     whole_backward = by_cudnn and count == 1 and (form == "no statistics" or (training and form == "planes"))
     backward = "cudnn_batch_norm_backward" if whole_backward else "native_batch_norm_backward"
-    with accelerators.launching("cudnn_batch_norm" if by_cudnn else "native_batch_norm", backward):
+    forward = "cudnn_batch_norm" if by_cudnn else "native_batch_norm"
+    if count > 1 and dtype == torch.float32 and (training or form == "no statistics"):
+        # Each piece is scaled and shifted by the whole batch's statistics.
+        forward = "addcmul"
+    with accelerators.launching(forward, backward):
         train_module(lambda: kind(3, **options), shape, dtype, of_parameters, training, layout)
 
 
