@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory_resource>
 #include <unordered_map>
 #include <utility>
 #include "tutti/error.h"
@@ -18,6 +19,10 @@ class Batch {
       : ops_(std::move(ops)), pool_(pool), held_(pool.ledger().bytes()) {
     key_.add(static_cast<int64_t>(config.strategy));
     key_.add(std::ssize(ops_));
+    values_.reserve(2 * ops_.size());
+    facts_.reserve(2 * ops_.size());
+    edges_.reserve(4 * ops_.size());
+    ids_.reserve(ops_.size());
     for (PendingOp& op : ops_) add_op(op);
     // Now each value is held once here, so any other holder is outside the launch.
     for (size_t id = values_.size(); id-- > 0;) {
@@ -204,8 +209,9 @@ class Batch {
   std::vector<ValueId> inputs_;
   std::vector<ValueId> outputs_;
   std::vector<Facts> facts_;
+  std::pmr::monotonic_buffer_resource memory_;
   /// By serial.
-  std::unordered_map<uint64_t, ValueId> ids_;
+  std::pmr::unordered_map<uint64_t, ValueId> ids_{&memory_};
 };
 
 }  // namespace

@@ -48,14 +48,15 @@ std::vector<PendingOp> Tape::take_if(Predicate predicate) {
 }
 
 std::vector<PendingOp> Tape::take_all() {
+  // Room for as many again, with the dead ones, since growing copies every op.
+  std::vector<PendingOp> next;
+  next.reserve(ops_.size());
   drop_dead_ops();
-  std::vector<PendingOp> taken;
-  taken.reserve(ops_.size());
-  taken.swap(ops_);
-  return taken;
+  return std::exchange(ops_, std::move(next));
 }
 
 std::vector<PendingOp> Tape::take_to_boundary() {
+  if (!ops_.empty() && ops_.back().before_boundary) return take_all();
   drop_dead_ops();
   return take_if([](const PendingOp& op) { return op.before_boundary; });
 }
@@ -81,6 +82,7 @@ std::vector<const PendingOp*> Tape::needed_for(std::span<const ValueRef> values)
 
 std::vector<PendingOp> Tape::take_for(std::span<const ValueRef> values) {
   const std::vector<const PendingOp*> needed = needed_for(values);
+  if (needed.size() == ops_.size()) return take_all();
   auto next = needed.begin();
   return take_if([&](const PendingOp& op) {
     const bool is_next = next != needed.end() && *next == &op;
