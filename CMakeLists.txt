@@ -15,7 +15,7 @@ include(cmake/toolchain.cmake)
 include(cmake/sources.cmake)
 
 # Plain data in and out. No LibTorch header is on this target's include path.
-set(plain_folders config graph cluster rules plan codegen wire observe)
+set(plain_folders config ir cluster rules plan codegen distributed/wire observe)
 tutti_glob(plain_sources src ${plain_folders})
 tutti_add_objects(tutti_plain ${plain_sources})
 target_include_directories(tutti_plain PUBLIC include src)
@@ -27,7 +27,7 @@ if(TUTTI_ENGINE)
   # Both halves pass std::string to each other, so the plain one follows PyTorch's ABI too.
   target_compile_definitions(tutti_plain PUBLIC _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 
-  set(engine_folders kernels devices runtime backend)
+  set(engine_folders kernels devices distributed/transport runtime distributed/execution backend)
   include(cmake/library.cmake)
   include(cmake/sim.cmake)
   include(cmake/python.cmake)

@@ -37,7 +37,7 @@ dry = $(1) tests/drycuda/run.py $(2) || [ $$? = 77 ]
 
 .PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models
 .PHONY: test-races test-faults test-pools test-packaging test-gpu lint format demo bench bench-planner clean help
-.PHONY: test-nodes test-scripts fuzz test-dry test-versions test-oldest test-newest bench-counts
+.PHONY: test-meshes test-nodes test-scripts fuzz test-dry test-versions test-oldest test-newest bench-counts bench-large
 .NOTPARALLEL:
 
 setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
@@ -88,6 +88,9 @@ fuzz: build/fuzz/build.ninja ## run libFuzzer on the decoder of plans, under ASa
 test-ops: setup ## compare every sample of PyTorch's OpInfo database with the CPU
 	$(BIN)/python -m pytest tests/python/test_opinfo.py --all-samples $(ARGS)
 
+test-meshes: setup ## train every job on each of three meshes, and compare with the CPU
+	$(BIN)/python -m pytest tests/python/test_meshes.py --all-meshes $(ARGS)
+
 test-programs: setup ## compare 10,000 random programs with the CPU
 	$(BIN)/python -m pytest tests/python/test_random_programs.py --programs 10000 $(ARGS)
 
@@ -136,6 +139,9 @@ bench: setup ## time tutti beside its peers, then its overheads, growth, strateg
 
 bench-counts: setup ## print a step's launches, uploads and memory in the dry run of CUDA, beside stock PyTorch's
 	$(call dry,$(BIN)/python,benchmarks/counts.py $(ARGS))
+
+bench-large: setup ## train Llama-8B in the dry run of CUDA, and predict its step on 8 to 64 H100s
+	$(call dry,$(BIN)/python,benchmarks/large_models.py $(ARGS))
 
 bench-planner: build/build.ninja ## time the planner on imagined pools; needs no devices
 	$(call compile,build,planning_benchmark)

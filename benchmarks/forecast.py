@@ -5,6 +5,7 @@ Each job's step really runs here, at a batch that would keep a GPU busy, and its
 
 import argparse
 from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -41,13 +42,25 @@ class Pool:
     link_rate: float = LINKS["PCIe"]
     upload_rate: float = LINKS["PCIe"]
     launch_seconds: float = 6e-6
+    hardware: str = ""
+    """A value of TUTTI_ASSUME, whose figures then replace the rates."""
+    strategy: str = "auto"
 
 
-def predict(job: Job, factor: int, pools: list[Pool]) -> list[tuple[float, str]]:
-    """The seconds of a step and its plan, for each pool."""
+class Prediction(NamedTuple):
+    seconds: float
+    plan: str
+    busy_seconds: float
+    peak_bytes: int
+    plan_seconds: float
+
+
+def predict(job: Job, factor: int, pools: list[Pool]) -> list[Prediction]:
+    """Of a step, for each pool."""
     batch = [torch.cat([tensor] * factor) for tensor in job.batch(0)]
     losses = []
-    return tutti._C.forecast(lambda: losses.append(job.step(*batch)), [astuple(pool) for pool in pools])
+    found = tutti._C.forecast(lambda: losses.append(job.step(*batch)), [astuple(pool) for pool in pools])
+    return [Prediction(*each) for each in found]
 
 
 def buckets_of(job: Job) -> list[int]:
@@ -75,7 +88,7 @@ def rows_for(name: str, small: bool) -> list[list[str]]:
     # The first step makes the optimizer's state.
     job.step(*job.batch(0))
     pools = {(link, n): replace(Pool(), devices=n, link_rate=rate) for link, rate in LINKS.items() for n in COUNTS}
-    (alone, _), *others = predict(job, factor, [Pool(), *pools.values()])
+    (alone, *_), *others = predict(job, factor, [Pool(), *pools.values()])
     ours = dict(zip(pools, others, strict=True))
     shares = {n: predict(job, factor // n, [Pool()])[0][0] for n in COUNTS}
 

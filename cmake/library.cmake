@@ -20,7 +20,7 @@ list(FILTER engine_sources EXCLUDE REGEX "\\.isa\\.cpp$")
 tutti_add_objects(tutti_engine ${engine_sources})
 target_link_libraries(tutti_engine PRIVATE tutti_internals)
 
-set_source_files_properties(src/devices/remote/mesh_beats.cpp PROPERTIES COMPILE_DEFINITIONS TUTTI_VERSION="${version}")
+set_source_files_properties(src/distributed/transport/heartbeats.cpp PROPERTIES COMPILE_DEFINITIONS TUTTI_VERSION="${version}")
 
 # A *.isa.cpp file is compiled once for each instruction set, as ATen's kernels are.
 set(instruction_sets DEFAULT)

@@ -1,8 +1,8 @@
 # `race_tests`: the runtime and the devices under ThreadSanitizer, for a build folder of its own with no build type.
 # What only one thread runs at a time, and sim, which stands for a driver, are neither instrumented nor optimised.
 
-tutti_glob(race_sources src runtime devices)
-list(FILTER race_sources EXCLUDE REGEX "/(speeds|accelerator/(attention[a-z_]*|generator_loan|norms|rnn)|ops/((attention|rnn)_[a-z]*|(portable|positional|ragged)_ops))\\.cpp$")
+tutti_glob(race_sources src runtime devices distributed/transport distributed/execution)
+list(FILTER race_sources EXCLUDE REGEX "/(speeds|gpu/(attention[a-z_]*|generator_loan|norms|rnn)|ops/((attention|rnn)_[a-z]*|(portable|positional|ragged)_ops))\\.cpp$")
 tutti_glob(race_test_sources tests/cpp races)
 tutti_add_objects(race_objects ${race_sources} ${race_test_sources} tests/cpp/runtime/descent.cpp)
 target_include_directories(race_objects PRIVATE tests/cpp)

@@ -4,10 +4,10 @@
 #include <torch/csrc/Generator.h>
 
 #include <torch/csrc/utils/pybind.h>
-#include "backend/forecast.h"
-#include "backend/generator.h"
-#include "backend/hooks.h"
-#include "backend/storage_slices.h"
+#include "backend/api/forecast.h"
+#include "backend/api/hooks.h"
+#include "backend/device/generator.h"
+#include "backend/device/storage_slices.h"
 #include "machine_bindings.h"
 #include "optimizer_bindings.h"
 #include "python_host.h"
@@ -50,15 +50,16 @@ py::dict machine_facts() {
   return py::dict("devices"_a = devices, "links"_a = links, "iommu"_a = facts.iommu);
 }
 
-using PoolFigures = std::tuple<int, int64_t, double, double, double, double, double>;
+using PoolFigures = std::tuple<int, int64_t, double, double, double, double, double, std::string, std::string>;
+using PredictedFigures = std::tuple<double, std::string, double, int64_t, double>;
 
-std::vector<std::pair<double, std::string>> forecast(const py::function& step,
-                                                     const std::vector<PoolFigures>& figures) {
+std::vector<PredictedFigures> forecast(const py::function& step, const std::vector<PoolFigures>& figures) {
   std::vector<tutti::ImaginedPool> pools;
   pools.reserve(figures.size());
   for (const PoolFigures& each : figures) pools.push_back(std::make_from_tuple<tutti::ImaginedPool>(each));
-  std::vector<std::pair<double, std::string>> predictions;
-  for (const auto& [seconds, plan] : tutti::forecast([&] { step(); }, pools)) predictions.emplace_back(seconds, plan);
+  std::vector<PredictedFigures> predictions;
+  for (const auto& [seconds, plan, busy, peak, planning] : tutti::forecast([&] { step(); }, pools))
+    predictions.emplace_back(seconds, plan, busy, peak, planning);
   return predictions;
 }
 

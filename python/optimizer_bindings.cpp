@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "backend/hooks.h"
+#include "backend/api/hooks.h"
 #include "python_host.h"
 
 namespace py = pybind11;

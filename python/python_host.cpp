@@ -8,7 +8,7 @@
 #include <csignal>
 #include <mutex>
 
-#include "backend/hooks.h"
+#include "backend/api/hooks.h"
 
 namespace py = pybind11;
 

@@ -9,8 +9,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-PLAIN = ["src/config", "src/graph", "src/cluster", "src/rules", "src/plan", "src/codegen", "src/wire", "src/observe"]
-LAYERS = ["include/tutti", *PLAIN, "src/kernels", "src/sim", "src/devices", "src/runtime", "src/backend", "python"]
+PLAIN = [
+    f"src/{name}" for name in ["config", "ir", "cluster", "rules", "plan", "codegen", "distributed/wire", "observe"]
+]
+ENGINE = [
+    f"src/{name}"
+    for name in ["kernels", "sim", "devices", "distributed/transport", "runtime", "distributed/execution", "backend"]
+]
+LAYERS = ["include/tutti", *PLAIN, *ENGINE, "python"]
 LIBTORCH = ("ATen/", "c10/", "torch/", "caffe2/")
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
 

@@ -20,9 +20,9 @@ void time_planning(int ops, int devices, Strategy strategy) {
   const Plan plan = Planner().plan(problem);
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const size_t recorded = problem.graph.nodes.size();
-  std::printf("| %6zu | %7d | %-8s | %7.2f | %8.0f | %9zu | %s |\n", recorded, devices,
+  std::printf("| %6zu | %7d | %-8s | %7.2f | %8.0f | %12zu | %s |\n", recorded, devices,
               std::string(name_of(strategy)).c_str(), seconds, 1e6 * seconds / static_cast<double>(recorded),
-              plan.program.nodes.size(), to_text(plan.recipe, devices).c_str());
+              plan.instructions, to_text(plan.config, devices).c_str());
   std::fflush(stdout);
 }
 
@@ -35,7 +35,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   std::printf(
-      "|    ops | devices | strategy | seconds | us an op | its nodes | plan |\n|---|---|---|---|---|---|---|\n");
+      "|    ops | devices | strategy | seconds | us an op | instructions | plan |\n|---|---|---|---|---|---|---|\n");
   for (const int devices : {8, 64}) {
     for (const int ops : {2000, 5000, 10000, 20000}) {
       if (ops <= most) time_planning(ops, devices, Strategy::kAuto);

@@ -36,9 +36,9 @@ class SyntheticStep {
     drop_dead_nodes(problem_.graph);
   }
 
-  Problem on(Machine machine, Strategy strategy = Strategy::kAuto) const {
+  Problem on(Cluster cluster, Strategy strategy = Strategy::kAuto) const {
     Problem problem = problem_;
-    problem.machine = std::move(machine);
+    problem.cluster = std::move(cluster);
     problem.strategy = strategy;
     return problem;
   }
@@ -62,7 +62,7 @@ class SyntheticStep {
   Origin& origin() { return template_.origin; }
 
   Value input(Shape shape, Problem::Input facts) {
-    facts.layout = Layout::whole(kHost);
+    facts.sharding = Sharding::whole(kHost);
     problem_.inputs.push_back(facts);
     return {problem_.graph.inputs.emplace_back(problem_.graph.add_value({DType::kFloat, std::move(shape)}))};
   }
@@ -70,7 +70,7 @@ class SyntheticStep {
   Value weight(const Block& block, size_t index) const { return weights_[block.weights + index].value; }
 
   Value transposed(Value matrix) {
-    const Value view = pen_.call(ops::kPermute, {{"self", matrix}, {"dims", Ints{1, 0}}});
+    const Value view = pen_.call(OpKind::kPermute, {{"self", matrix}, {"dims", Ints{1, 0}}});
     problem_.graph.values[view.id].order = {1, 0};
     return view;
   }
@@ -162,15 +162,15 @@ class SyntheticStep {
 };
 
 /// Accelerators with about the float32 speed of an A100, joined by PCIe 4.
-inline Machine imagined_gpus(int count, int64_t memory = int64_t{40} << 30) {
-  const Speeds speeds{.product = 1.9e13,
+inline Cluster imagined_gpus(int count, int64_t memory = int64_t{40} << 30) {
+  const Speeds speeds{.matmul = 1.9e13,
                       .convolution = 1.9e13,
                       .attention = 1e13,
                       .pass = 1e13,
                       .cache = 1.5e12,
                       .memory = 1.5e12,
                       .op_seconds = 6e-6};
-  return Machine::uniform(count, {.name = "gpu", .memory = memory, .speeds = speeds, .accelerator = true},
+  return Cluster::uniform(count, {.name = "gpu", .memory = memory, .speeds = speeds, .accelerator = true},
                           {2.4e10, 1e-5});
 }
 

@@ -11,7 +11,7 @@ struct Settings {
   /// `TUTTI_DEVICES`: a comma list of `cuda:1`, `4xcpu` or `4xsim`. By default every visible GPU, or else the usable
   /// cores in groups.
   std::optional<std::string> devices = std::nullopt;
-  /// `TUTTI_STRATEGY`: `auto`, `single`, `data`, `pipeline` or `tensor`.
+  /// `TUTTI_STRATEGY`: `auto`, `single`, `data`, `pipeline`, `tensor`, or a mesh such as `data=2,tensor=4`.
   std::optional<std::string> strategy = std::nullopt;
   /// `TUTTI_TIMEOUT`: seconds without progress before a wait throws `DeviceError`.
   std::optional<double> timeout = std::nullopt;

@@ -22,7 +22,7 @@ struct DeviceStats {
 struct Stats {
   int64_t graphs_run = 0;
   int64_t plans_built = 0;
-  /// The plans that needed a search for their split. The others re-cut a known strategy for new shapes.
+  /// The plans that needed a search for their split. The others give a known split new shapes.
   int64_t strategies_searched = 0;
   double plan_seconds = 0;
   /// Of the last training step; before the first one, of the last graph; empty before any has run.

@@ -78,8 +78,8 @@ def configure(
             visible GPU, or else the usable cores in groups.
         memory: a cap for each device, such as ``"11GiB"`` or a number of bytes, or a list of them. By default
             ``TUTTI_MEMORY``, or else ``"auto"``: what the device has free.
-        strategy: ``"auto"``, ``"single"``, ``"data"``, ``"pipeline"`` or ``"tensor"``. By default ``TUTTI_STRATEGY``,
-            or else ``"auto"``.
+        strategy: ``"auto"``, ``"single"``, ``"data"``, ``"pipeline"``, ``"tensor"``, or a mesh such as
+            ``"data=2,tensor=4"``. By default ``TUTTI_STRATEGY``, or else ``"auto"``.
         timeout: seconds without progress before a wait raises `DeviceError`. By default ``TUTTI_TIMEOUT``, or 300.
     """
     try:

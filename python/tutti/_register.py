@@ -5,7 +5,19 @@ import atexit
 import torch
 from torch.utils import backend_registration
 
-from . import _C, _compile, _data_parallel, _device_module, _flags, _libraries, _native, _optimizers, _scalers, _storage
+from . import (
+    _C,
+    _compile,
+    _data_parallel,
+    _device_module,
+    _flags,
+    _libraries,
+    _losses,
+    _native,
+    _optimizers,
+    _scalers,
+    _storage,
+)
 
 
 def register() -> None:
@@ -19,6 +31,7 @@ def register() -> None:
     _data_parallel.register()
     _flags.register()
     _libraries.register()
+    _losses.register()
     _native.register()
     _optimizers.register()
     _scalers.register()

@@ -17,7 +17,7 @@ AssumedFigures from_datasheet(const Datasheet& sheet) {
   // These are the host's doing, and in no datasheet.
   constexpr double kLaunchSeconds = 1e-5;
   constexpr double kCopyLatency = 2e-5;
-  return {.speeds = {.product = sheet.float32 * kTera,
+  return {.speeds = {.matmul = sheet.float32 * kTera,
                      .convolution = sheet.tf32 * kTera * Speeds::kShareOfMatmuls,
                      .attention = sheet.float32 * kTera * Speeds::kShareOfMatmuls,
                      .pass = sheet.memory * kGiga / 8,

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "cluster/machine.h"
+#include "cluster/cluster.h"
 #include "config/config.h"
 
 namespace tutti {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "graph/loop.h"
+#include "ir/loop.h"
 
 namespace tutti::codegen {
 

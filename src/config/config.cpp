@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <map>
 #include <optional>
 #include <sstream>
 #include <string>
@@ -184,12 +185,31 @@ Assumed parse_assumed(const Given& given) {
   return static_cast<Assumed>(name - kNames.begin());
 }
 
-Strategy parse_strategy(const Given& given) {
+/// Several machines may have more devices than one.
+constexpr int kLongestAxis = 1024;
+constexpr const char* kStrategies =
+    "auto, single, data, pipeline, tensor, or a mesh such as pipeline=2,data=2,tensor=2";
+
+DeviceMesh parse_mesh(const Given& given) {
+  DeviceMesh mesh;
+  std::map<std::string, int*> axes{{"pipeline", &mesh.pipeline}, {"data", &mesh.data}, {"tensor", &mesh.tensor}};
+  for (std::string name : entries_of(given.value())) {
+    const int length = parse_number<int>(cut_at(name, '=').value_or("")).value_or(0);
+    const auto axis = axes.extract(name);
+    if (axis.empty() || length < 1 || length > kLongestAxis) given.refuse("is not valid", kStrategies);
+    *axis.mapped() = length;
+  }
+  return mesh;
+}
+
+void parse_strategy(const Given& given, Config& config) {
   using enum Strategy;
   for (const Strategy strategy : {kAuto, kSingle, kData, kPipeline, kTensor}) {
-    if (given.value() == name_of(strategy)) return strategy;
+    config.strategy = strategy;
+    if (given.value() == name_of(strategy)) return;
   }
-  given.refuse("is not valid", "auto, single, data, pipeline or tensor");
+  const DeviceMesh& mesh = config.mesh.emplace(parse_mesh(given));
+  config.strategy = mesh.tensor > 1 ? kTensor : mesh.pipeline > 1 ? kPipeline : kData;
 }
 
 Kernels parse_kernels(const Given& given) {
@@ -219,6 +239,13 @@ std::string_view name_of(Strategy strategy) {
 
 std::string_view name_of(DeviceKind kind) { return std::array{"cpu", "cuda", "sim"}[static_cast<size_t>(kind)]; }
 
+void DeviceMesh::check_size(int devices) const {
+  if (pipeline * data * tensor == devices) return;
+  throw Error("the setting strategy (TUTTI_STRATEGY) is a mesh of " + std::to_string(pipeline * data * tensor) +
+              " devices, for a pool of " + std::to_string(devices) +
+              ". The lengths of its axes must multiply to that.");
+}
+
 std::vector<int64_t> Config::caps(size_t count) const {
   if (memory.size() <= 1) return std::vector<int64_t>(count, memory.empty() ? 0 : memory.front());
   if (memory.size() == count) return memory;
@@ -226,13 +253,15 @@ std::vector<int64_t> Config::caps(size_t count) const {
               std::to_string(count) + ". It accepts one for all devices, or one for each.");
 }
 
+Assumed assumed_named(const std::string& name) { return parse_assumed({"the hardware", name}); }
+
 Config resolve(const Settings& settings) {
   Config config;
   if (const auto given = given_as("devices", settings.devices, "TUTTI_DEVICES")) {
     config.devices = parse_devices(*given);
   }
   if (const auto given = given_as("strategy", settings.strategy, "TUTTI_STRATEGY")) {
-    config.strategy = parse_strategy(*given);
+    parse_strategy(*given, config);
   }
   if (const auto given = given_as("timeout", text_of(settings.timeout), "TUTTI_TIMEOUT")) {
     config.timeout_seconds = parse_timeout(*given);

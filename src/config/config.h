@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,6 +14,18 @@ namespace tutti {
 enum class Strategy : uint8_t { kAuto, kSingle, kData, kPipeline, kTensor };
 
 std::string_view name_of(Strategy strategy);
+
+/// A strategy such as `pipeline=2,data=2,tensor=2`: the length of each axis of the mesh.
+struct DeviceMesh {
+  int pipeline = 1;
+  int data = 1;
+  int tensor = 1;
+
+  /// Throws `Error` unless it has as many devices as the pool.
+  void check_size(int devices) const;
+
+  bool operator==(const DeviceMesh&) const = default;
+};
 
 /// Whose kernels run. `kUnchecked` is `kAuto` without the first-use check of generated kernels.
 enum class Kernels : uint8_t { kAuto, kStock, kUnchecked };
@@ -58,6 +71,8 @@ struct Config {
   bool direct_links = true;
   Kernels kernels = Kernels::kAuto;
   Strategy strategy = Strategy::kAuto;
+  /// If the strategy was given so. `strategy` then names its innermost axis that is longer than 1.
+  std::optional<DeviceMesh> mesh;
   double timeout_seconds = 300;
   /// 1 prints each new plan; 2 also each launch; 3 also each stage of planning.
   int debug = 0;
@@ -68,6 +83,8 @@ struct Config {
            sim_faults == other.sim_faults && direct_links == other.direct_links && kernels == other.kernels;
   }
 
+  bool has_same_strategy(const Config& other) const { return strategy == other.strategy && mesh == other.mesh; }
+
   /// The cap of each of `count` devices, or 0 where there is none. Throws `Error` if the list has another length.
   std::vector<int64_t> caps(size_t count) const;
 };
@@ -75,6 +92,9 @@ struct Config {
 /// Takes each setting from `settings`, else from its environment variable, else its default.
 /// Throws `Error`, naming the setting and what it accepts.
 Config resolve(const Settings& settings);
+
+/// As `TUTTI_ASSUME` would give it. Throws `Error` if it is none of those.
+Assumed assumed_named(const std::string& name);
 
 /// `base` with the fields that `changes` sets replaced.
 Settings merged(Settings base, const Settings& changes);

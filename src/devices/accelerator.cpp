@@ -3,6 +3,8 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <array>
+
 #include "devices/device.h"
 
 namespace tutti {
@@ -14,11 +16,21 @@ class Accelerator final : public Device {
       : platform_(platform),
         cores_(std::move(cores)),
         stream_(c10::impl::VirtualGuardImpl(platform.type())
-                    .getStreamFromGlobalPool({platform.type(), static_cast<c10::DeviceIndex>(index)})) {}
+                    .getStreamFromGlobalPool({platform.type(), static_cast<c10::DeviceIndex>(index)})),
+        side_streams_{another_stream(), another_stream(), another_stream(), another_stream()} {}
 
   std::string name() const override { return platform_.name(stream_.device_index()); }
 
   std::optional<c10::Stream> stream() const override { return stream_; }
+
+  c10::Stream side_stream(SideStream which) const override { return side_streams_[static_cast<size_t>(which)]; }
+
+  void pull(const at::Tensor& target, int64_t target_offset, const at::Tensor& source, int64_t source_offset,
+            int64_t bytes, const c10::Stream& stream) const override {
+    platform_.pull(static_cast<std::byte*>(target.mutable_data_ptr()) + target_offset,
+                   static_cast<const std::byte*>(source.const_data_ptr()) + source_offset, source.get_device(), bytes,
+                   stream);
+  }
 
   void serve(c10::function_ref<void()> work) override {
     adopt_cores(cores_);
@@ -41,11 +53,15 @@ class Accelerator final : public Device {
   void reset_peak() override { allocator().resetPeakStats(stream_.device_index()); }
 
  private:
+  c10::Stream another_stream() const {
+    return c10::impl::VirtualGuardImpl(platform_.type()).getStreamFromGlobalPool(stream_.device());
+  }
   c10::DeviceAllocator& allocator() const { return *c10::getDeviceAllocator(platform_.type()); }
 
   Platform& platform_;
   CoreGroup cores_;
   c10::Stream stream_;
+  std::array<c10::Stream, 4> side_streams_;
 };
 
 }  // namespace

@@ -17,13 +17,13 @@ std::filesystem::path cache_folder() {
 bool store_in_cache(const std::filesystem::path& path, const std::string& contents) {
   std::error_code error;
   std::filesystem::create_directories(path.parent_path(), error);
-  const std::filesystem::path draft = path.string() + "." + std::to_string(getpid());
-  std::ofstream file(draft, std::ios::binary);
+  const std::filesystem::path temporary = path.string() + "." + std::to_string(getpid());
+  std::ofstream file(temporary, std::ios::binary);
   file << contents;
   file.close();
-  if (file) std::filesystem::rename(draft, path, error);
+  if (file) std::filesystem::rename(temporary, path, error);
   const bool stored = file && !error;
-  std::filesystem::remove(draft, error);
+  std::filesystem::remove(temporary, error);
   return stored;
 }
 

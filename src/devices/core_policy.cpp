@@ -49,7 +49,7 @@ std::vector<CoreGroup> divide_cores(const CpuLimits& limits, int devices) {
   const int usable = std::max(1, static_cast<int>(std::min(std::ceil(quota), static_cast<double>(cores.size()))));
   if (devices == 0) devices = default_devices(usable, count_nodes(limits.cpus));
 
-  // Devices get equal pieces of work, so one with a thread more would only wait for the others.
+  // Devices get equal parts of the work, so one with a thread more would only wait for the others.
   std::vector<CoreGroup> groups(devices, CoreGroup{.cpus = {}, .threads = std::max(1, usable / devices)});
   if (devices == 1 || devices > usable || quota < masked) return groups;
   for (int device = 0; device < devices; ++device) {

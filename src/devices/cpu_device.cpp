@@ -26,7 +26,7 @@ class CpuDevice final : public Device {
     work();
   }
 
-  void stand_in(c10::function_ref<void()> work) override {
+  void run_as_worker(c10::function_ref<void()> work) override {
     const ThreadScope threads(cores_.threads);
     visit(work);
   }

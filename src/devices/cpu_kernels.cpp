@@ -67,27 +67,26 @@ void run_formula(const Formula& formula, std::span<const FormulaInput> inputs, s
       formula, {is_double, {shape.data(), shape.size()}, all.first(inputs.size()), all.subspan(inputs.size())});
 }
 
-Tensor multiply(const Tensor& a, const Tensor& b, const Tensor& bias) {
+Tensor cpu_matmul(const Tensor& a, const Tensor& b, const Tensor& bias) {
   const auto view_of = [](const Tensor& matrix) {
     return kernels::Matrix{floats_of(matrix), matrix.stride(-2), matrix.stride(-1)};
   };
-  kernels::Product product{a.size(-2), b.size(-1), a.size(-1), view_of(a), view_of(b), floats_of(bias)};
+  kernels::MatmulArgs args{a.size(-2), b.size(-1), a.size(-1), view_of(a), view_of(b), floats_of(bias)};
   const int64_t batch = a.dim() == 3 ? a.size(0) : 1;
-  // A batch's products are not shared among threads as such.
-  if (a.scalar_type() != at::kFloat || !kernels::worth_multiplying(product) ||
-      (batch > 1 && at::get_num_threads() > 1) ||
+  // Threads divide each matmul of a batch, and not the batch.
+  if (a.scalar_type() != at::kFloat || !kernels::prefers_own_matmul(args) || (batch > 1 && at::get_num_threads() > 1) ||
       (bias.defined() && (bias.sizes() != b.sizes().slice(1) || !bias.is_contiguous()))) {
     return {};
   }
-  const std::array sizes{batch, product.rows, product.columns};
+  const std::array sizes{batch, args.rows, args.columns};
   Tensor out = at::detail::empty_cpu(at::IntArrayRef(sizes).slice(3 - a.dim()), at::kFloat);
-  product.out = floats_of(out);
-  product.out_row_stride = product.columns;
+  args.out = floats_of(out);
+  args.out_row_stride = args.columns;
   for (int64_t i = 0; i < batch; ++i) {
-    kernels::multiply(product);
-    product.a.data += a.stride(0);
-    product.b.data += b.stride(0);
-    product.out += out.stride(0);
+    kernels::matmul(args);
+    args.a.data += a.stride(0);
+    args.b.data += b.stride(0);
+    args.out += out.stride(0);
   }
   return out;
 }
@@ -118,7 +117,8 @@ Tensor convolve(const Tensor& input, const Tensor& weight, const Tensor& bias, a
   return has_zero_tap ? Tensor() : result;
 }
 
-Tensor correlate(const Tensor& input, const Tensor& grad, const Tensor& weight, const ConvolutionGeometry& geometry) {
+Tensor conv_weight_gradient(const Tensor& input, const Tensor& grad, const Tensor& weight,
+                            const ConvolutionGeometry& geometry) {
   const at::IntArrayRef sizes = weight.sizes();
   if (!suits_winograd(grad, sizes, geometry)) return {};
   // It reads no weight, so it looks only at the first filters. A mask hides the same pixels from all.
@@ -130,11 +130,11 @@ Tensor correlate(const Tensor& input, const Tensor& grad, const Tensor& weight, 
   const Tensor from = channels_last(geometry.transposed ? grad : input);
   const Tensor to = channels_last(geometry.transposed ? input : grad);
   Tensor result = at::detail::empty_cpu(sizes, at::kFloat);
-  kernels::correlate({.input = images_of(from),
-                      .output = images_of(to),
-                      .filters = {floats_of(result), result.stride(0), result.stride(1)},
-                      .top = geometry.padding[0],
-                      .left = geometry.padding[1]});
+  kernels::conv_weight_gradient({.input = images_of(from),
+                                 .output = images_of(to),
+                                 .filters = {floats_of(result), result.stride(0), result.stride(1)},
+                                 .top = geometry.padding[0],
+                                 .left = geometry.padding[1]});
   return result;
 }
 

@@ -8,7 +8,7 @@
 #include <optional>
 #include <span>
 
-#include "graph/formula.h"
+#include "ir/formula.h"
 
 namespace tutti {
 
@@ -23,7 +23,7 @@ struct FormulaInput {
 void run_formula(const Formula& formula, std::span<const FormulaInput> inputs, std::span<const at::Tensor> outputs);
 
 /// `a b + bias`, for matrices or batches of them. `bias` may be undefined.
-at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias);
+at::Tensor cpu_matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias);
 
 /// The arguments of `aten::convolution` that are not tensors. Each list has an entry for each axis.
 struct ConvolutionGeometry {
@@ -40,8 +40,8 @@ at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight, const at:
                     const ConvolutionGeometry& geometry);
 
 /// The gradient of the weight.
-at::Tensor correlate(const at::Tensor& input, const at::Tensor& grad, const at::Tensor& weight,
-                     const ConvolutionGeometry& geometry);
+at::Tensor conv_weight_gradient(const at::Tensor& input, const at::Tensor& grad, const at::Tensor& weight,
+                                const ConvolutionGeometry& geometry);
 
 /// The same images with their channels last, in a way that ATen can tell even if there is only one.
 at::Tensor channels_last(const at::Tensor& images);

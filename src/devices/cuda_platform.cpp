@@ -1,7 +1,9 @@
 // CUDA, without linking it: PyTorch's hooks, and NVIDIA's two driver libraries for what those don't tell.
 #include <ATen/Context.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -26,6 +28,18 @@ bool call(const char* library, const char* function, Arguments... arguments) {
   void* const handle = dlopen(library, RTLD_LAZY);
   void* const symbol = handle != nullptr ? dlsym(handle, function) : nullptr;
   return symbol != nullptr && reinterpret_cast<int (*)(Arguments...)>(symbol)(arguments...) == 0;
+}
+
+/// Of the CUDA runtime that PyTorch has loaded.
+template <typename Function>
+Function* runtime_function(const char* name) {
+  static void* const library =
+      dlopen((folder_of(reinterpret_cast<const void*>(&at::globalContext)) + "libc10_cuda.so").c_str(), RTLD_LAZY);
+  // A preloaded library comes first.
+  void* symbol = dlsym(RTLD_DEFAULT, name);
+  if (symbol == nullptr && library != nullptr) symbol = dlsym(library, name);
+  TORCH_CHECK(symbol != nullptr, "the CUDA runtime has no ", name);
+  return reinterpret_cast<Function*>(symbol);
 }
 
 /// What one of the driver's functions for the purpose says about a GPU, or nothing.
@@ -83,18 +97,38 @@ class CudaPlatform final : public Platform {
   int64_t budget(int index, int64_t cap) override {
     // For the workspaces of cuDNN and cuBLAS, and for the gaps between the caching allocator's blocks.
     constexpr int64_t kLeastSpare = int64_t{512} << 20;
-    constexpr int64_t kSpareShare = 12;
+    constexpr int64_t kSpareFraction = 12;
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
     const c10::DeviceGuard current(device);
     c10::DeviceAllocator& allocator = *c10::getDeviceAllocator(c10::kCUDA);
     const auto stats = allocator.getDeviceStats(device.index());
     const int64_t free = static_cast<int64_t>(allocator.getMemoryInfo(device.index()).first) +
                          stats.reserved_bytes.front().current - stats.allocated_bytes.front().current;
-    const int64_t usable = std::max(free - std::max(kLeastSpare, free / kSpareShare), free / 2);
+    const int64_t usable = std::max(free - std::max(kLeastSpare, free / kSpareFraction), free / 2);
     return cap > 0 ? std::min(cap, usable) : usable;
   }
 
   c10::Allocator* pinned_allocator() const override { return at::globalContext().getPinnedMemoryAllocator(c10::kCUDA); }
+  /// PyTorch enables peer access at its first copy, and tells its allocator, which may have to map its memory for that.
+  void connect(const c10::Stream& first, const c10::Stream& second) override {
+    const c10::MultiStreamGuard current(std::array{first, second});
+    const at::Tensor one = at::empty({1}, at::TensorOptions(first.device()));
+    const at::Tensor other = at::empty({1}, at::TensorOptions(second.device()));
+    one.copy_(other, true);
+    other.copy_(one, true);
+  }
+
+  void pull(std::byte* target, const std::byte* source, int from, int64_t bytes, const c10::Stream& stream) override {
+    static auto* const copy = runtime_function<int(void*, int, const void*, int, size_t, void*)>("cudaMemcpyPeerAsync");
+    const c10::DeviceGuard current(stream.device());
+    if (const int error = copy(target, stream.device_index(), source, from, bytes, stream.native_handle());
+        error != 0) {
+      // Otherwise PyTorch would blame its next launch.
+      runtime_function<int()>("cudaGetLastError")();
+      TORCH_CHECK(false, "CUDA error: ", runtime_function<const char*(int)>("cudaGetErrorString")(error));
+    }
+  }
+
   KernelCompiler* compiler(int index) override { return nvrtc_compiler(index); }
   bool computes_on_host() const override { return false; }
   void graph_finished() override {}

@@ -7,13 +7,17 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 
 #include "devices/cores.h"
-#include "devices/fence.h"
+#include "devices/event.h"
 #include "devices/platform.h"
 
 namespace tutti {
+
+/// An accelerator's streams for copies. It has these and no more, however many peers it has.
+enum class SideStream : uint8_t { kUpload, kDownload, kPull, kBackgroundPull };
 
 class Device {
  public:
@@ -25,6 +29,17 @@ class Device {
   /// The stream that its kernels are queued on. None for a CPU device, whose kernels are over when they return.
   virtual std::optional<c10::Stream> stream() const = 0;
 
+  /// These two are for accelerators.
+  virtual c10::Stream side_stream(SideStream /*which*/) const {
+    throw std::logic_error("tutti: " + name() + " has no streams");
+  }
+  /// Queues a copy of `bytes` on one of its own streams, and on no other device's. The source is on an accelerator of
+  /// the same platform. Offsets count bytes from the first element of a dense tensor.
+  virtual void pull(const at::Tensor& /*target*/, int64_t /*target_offset*/, const at::Tensor& /*source*/,
+                    int64_t /*source_offset*/, int64_t /*bytes*/, const c10::Stream& /*stream*/) const {
+    throw std::logic_error("tutti: " + name() + " has no streams");
+  }
+
   /// Makes the calling thread this device's worker while `work` runs.
   virtual void serve(c10::function_ref<void()> work) = 0;
 
@@ -32,7 +47,7 @@ class Device {
   virtual void visit(c10::function_ref<void()> work) = 0;
 
   /// As `visit`, but kernels also have as many threads as on its worker, and so give the same bits.
-  virtual void stand_in(c10::function_ref<void()> work) { visit(work); }
+  virtual void run_as_worker(c10::function_ref<void()> work) { visit(work); }
 
   /// Host memory that its copies need not wait for.
   virtual c10::Allocator* pinned_allocator() const = 0;
@@ -46,10 +61,10 @@ class Device {
   c10::Device place() const { return stream() ? stream()->device() : c10::Device(c10::kCPU); }
 
   /// After the kernels that have been queued so far.
-  Fence mark() const { return stream() ? Fence::after(*stream()) : Fence(); }
+  Event record_event() const { return stream() ? Event::after(*stream()) : Event(); }
 
-  /// Later kernels wait for the fence.
-  void await(const Fence& fence) const { stream() ? fence.hold_back(*stream()) : fence.wait(); }
+  /// Later kernels wait for the event.
+  void await(const Event& event) const { stream() ? event.block(*stream()) : event.wait(); }
 };
 
 /// A group of cores.

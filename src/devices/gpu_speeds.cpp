@@ -27,7 +27,7 @@ double seconds_on(const Device& gpu, int times, c10::function_ref<void()> launch
 class GpuBench {
  public:
   GpuBench(const Device& gpu, int64_t bytes) : gpu_(gpu) {
-    // cuBLAS's workspace is never freed. Were it cut from a freed block of ours, all of that block would stay too.
+    // cuBLAS's workspace is never freed. Were it carved from a freed block of ours, all of that block would stay too.
     const Tensor small = at::empty({8, 8}, at::TensorOptions(gpu.place()).dtype(at::kFloat)).fill_(0.5);
     at::mm(small, small);
     scratch_ = at::empty({bytes}, small.options().dtype(at::kByte));
@@ -42,11 +42,11 @@ class GpuBench {
     speeds.memory = 1.5 * static_cast<double>(halves.nbytes()) / best_of(kRepeats, [&] { halves[0].add_(halves[1]); });
     speeds.cache = speeds.memory;
     speeds.pass = speeds.memory / 8;
-    speeds.product = matmul_rate(at::kFloat);
-    speeds.attention = speeds.product * Speeds::kShareOfMatmuls;
-    speeds.float16 = or_else(speeds.product, [&] { return matmul_rate(at::kHalf); });
-    speeds.bfloat16 = or_else(speeds.product, [&] { return matmul_rate(at::kBFloat16); });
-    speeds.float64 = or_else(speeds.product, [&] { return matmul_rate(at::kDouble); });
+    speeds.matmul = matmul_rate(at::kFloat);
+    speeds.attention = speeds.matmul * Speeds::kShareOfMatmuls;
+    speeds.float16 = or_else(speeds.matmul, [&] { return matmul_rate(at::kHalf); });
+    speeds.bfloat16 = or_else(speeds.matmul, [&] { return matmul_rate(at::kBFloat16); });
+    speeds.float64 = or_else(speeds.matmul, [&] { return matmul_rate(at::kDouble); });
     speeds.convolution = or_else(speeds.attention, [&] { return convolution_rate(); });
     return speeds;
   }

@@ -5,14 +5,14 @@
 #include <array>
 #include <bit>
 
-#include "cluster/machine.h"
+#include "cluster/cluster.h"
 #include "devices/device.h"
 
 namespace tutti {
 
 inline constexpr std::array kGpuSpeedFields{
-    &Speeds::product, &Speeds::convolution, &Speeds::attention, &Speeds::pass,     &Speeds::cache,
-    &Speeds::memory,  &Speeds::op_seconds,  &Speeds::float16,   &Speeds::bfloat16, &Speeds::float64};
+    &Speeds::matmul, &Speeds::convolution, &Speeds::attention, &Speeds::pass,     &Speeds::cache,
+    &Speeds::memory, &Speeds::op_seconds,  &Speeds::float16,   &Speeds::bfloat16, &Speeds::float64};
 
 /// The bytes of operands with which the benchmark stays within `budget`, workspaces included. 0 if it cannot.
 inline int64_t scratch_within(int64_t budget) {

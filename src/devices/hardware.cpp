@@ -86,14 +86,14 @@ Hardware::Hardware(const Config& config, const std::function<void(std::string)>&
   open_devices(config);
   const std::vector<int64_t> caps = config.caps(devices_.size());
   // A cap for each device means nothing unless each has memory of its own.
-  machine_.shared_memory = config.memory.empty() && std::ranges::count(platforms_, nullptr) == size();
-  for (int from = kHost; from < size() && !machine_.shared_memory; ++from) {
+  cluster_.shared_memory = config.memory.empty() && std::ranges::count(platforms_, nullptr) == size();
+  for (int from = kHost; from < size() && !cluster_.shared_memory; ++from) {
     for (const auto& to : devices_) links_.emplace_back(from == kHost ? nullptr : devices_[from], to);
   }
   static std::atomic<bool> gpus_were_used = false;
   may_free_probes_ = std::ranges::count(platforms_, &cuda_platform()) > 0 && !gpus_were_used.exchange(true);
   check_links(config, doing);
-  machine_.links.resize((devices_.size() + 1) * devices_.size());
+  cluster_.links.resize((devices_.size() + 1) * devices_.size());
   if (config.assumed) {
     assume(figures_of(*config.assumed));
   } else {
@@ -134,12 +134,12 @@ void Hardware::open_devices(const Config& config) {
                                            : make_cpu_device(cpus++, groups[i]));
     // A device that failed under an earlier pool says so here, and not in the first step. And a CPU device
     // replaces the process's allocator now, not on its worker while the caller goes on allocating.
-    devices_.back()->visit([&] { devices_.back()->mark(); });
-    reading_streams_.push_back(side_stream(*devices_.back()));
-    machine_.devices.push_back(
+    devices_.back()->visit([&] { devices_.back()->record_event(); });
+    reading_streams_.push_back(new_stream(*devices_.back()));
+    cluster_.devices.push_back(
         {.name = devices_.back()->name(), .accelerator = platform != nullptr, .kernels = config.kernels});
-    if (machine_.devices.back().generates_kernels() && devices_.back()->compiler() == nullptr) {
-      machine_.devices.back().kernels = Kernels::kStock;
+    if (cluster_.devices.back().generates_kernels() && devices_.back()->compiler() == nullptr) {
+      cluster_.devices.back().kernels = Kernels::kStock;
       warn("NVRTC is missing or cannot compile for " + devices_.back()->name() +
            ", so nothing is fused there, which is slower. TUTTI_KERNELS=stock asks for that without this warning.");
     }
@@ -150,10 +150,11 @@ void Hardware::check_links(const Config& config, const std::function<void(std::s
   std::map<const Platform*, Topology> topologies;
   std::map<std::tuple<const Platform*, int, int>, Verdict> verdicts;
   std::vector<std::string> untried;
-  for (int from = 0; from < size() && !machine_.shared_memory; ++from) {
+  LinkProber prober(config.timeout_seconds);
+  for (int from = 0; from < size() && !cluster_.shared_memory; ++from) {
     for (int to = 0; to < size(); ++to) {
       if (!link(from, to).can_be_direct()) continue;
-      const Platform& platform = *platforms_[from];
+      Platform& platform = *platforms_[from];
       if (!topologies.contains(&platform)) topologies[&platform] = platform.topology(indices_of(platform));
       const Topology& topology = topologies[&platform];
       const auto [known, is_new] =
@@ -163,7 +164,7 @@ void Hardware::check_links(const Config& config, const std::function<void(std::s
         const std::string name = name_of_link(from, to);
         doing("checking the link from " + name + ". If that is what hangs, set TUTTI_LINKS=host");
         const bool safe = topology.may_probe(specs_[from].index, specs_[to].index);
-        verdict = safe ? probe(devices_[from], devices_[to], config.timeout_seconds) : Verdict::kUntried;
+        verdict = safe ? prober.probe(platform, *devices_[from], *devices_[to]) : Verdict::kUntried;
         if (verdict == Verdict::kStalled) may_free_probes_ = false;
         free_probes();
         if (!safe)
@@ -186,11 +187,11 @@ void Hardware::assume(const AssumedFigures& figures) {
   assumed_ = figures;
   for (int to = 0; to < size(); ++to) {
     if (platforms_[to] == nullptr) continue;
-    machine_.devices[to].speeds = figures.speeds;
+    cluster_.devices[to].speeds = figures.speeds;
     for (int from = kHost; from < size(); ++from) {
       if (from == to) continue;
       const bool is_peer = from != kHost && (link(from, to).is_direct() || specs_[from] == specs_[to]);
-      machine_.link(from, to) = is_peer ? figures.peer : figures.host;
+      cluster_.link(from, to) = is_peer ? figures.peer : figures.host;
     }
   }
 }
@@ -205,10 +206,10 @@ void Hardware::measure_speeds(const std::vector<int64_t>& caps, const std::funct
   std::map<std::string, Speeds> of_gpus;
   for (size_t i = 0; i < devices_.size(); ++i) {
     doing("measuring the speed of " + devices_[i]->name());
-    Speeds& speeds = machine_.devices[i].speeds;
+    Speeds& speeds = cluster_.devices[i].speeds;
     const auto first = static_cast<size_t>(std::ranges::find(identities_, identities_[i]) - identities_.begin());
     if (first < i) {
-      speeds = machine_.devices[first].speeds;
+      speeds = cluster_.devices[first].speeds;
     } else if (platforms_[i] == &cuda_platform()) {
       speeds = speeds_of_gpu(*devices_[i], platforms_[i]->budget(specs_[i].index, caps[i]), of_gpus);
       free_probes();
@@ -216,7 +217,7 @@ void Hardware::measure_speeds(const std::vector<int64_t>& caps, const std::funct
       speeds = speeds_on_host(identities_[i], kinds[identities_[i]]);
     }
     for (size_t other = 0; other < i; ++other) {
-      const Speeds& theirs = machine_.devices[other].speeds;
+      const Speeds& theirs = cluster_.devices[other].speeds;
       if (platforms_[other] == platforms_[i] && speeds.is_like(theirs)) speeds = theirs;
     }
   }
@@ -228,7 +229,7 @@ void Hardware::measure_links(const std::function<void(std::string)>& doing) {
   std::optional<bool> busy;
   const auto is_busy = [&] { return busy ? *busy : busy.emplace(cores_are_busy()); };
   std::map<std::string, LinkSpeed> known;
-  for (int from = kHost; from < size() && !machine_.shared_memory; ++from) {
+  for (int from = kHost; from < size() && !cluster_.shared_memory; ++from) {
     for (int to = 0; to < size(); ++to) {
       if (from == to) continue;
       const std::string key = host + ", " + (from == kHost ? "the host" : identities_[from]) + " to " +
@@ -236,15 +237,14 @@ void Hardware::measure_links(const std::function<void(std::string)>& doing) {
       if (!known.contains(key)) {
         const auto measure = [&] {
           doing("measuring the link from " + name_of_link(from, to));
-          const LinkSpeed speed =
-              measure_link(link(from, to), from == kHost ? nullptr : devices_[from].get(), *devices_[to]);
+          const LinkSpeed speed = measure_link(link(from, to), from == kHost ? nullptr : devices_[from].get());
           free_probes();
           return std::vector{speed.bytes_per_second, speed.latency};
         };
         const std::vector<double> figures = cached_figures(cache_folder(), key, 2, measure, is_busy);
         known[key] = {figures[0], std::max(figures[1], LinkSpeed().latency)};
       }
-      machine_.link(from, to) = known[key];
+      cluster_.link(from, to) = known[key];
     }
   }
 }
@@ -258,7 +258,7 @@ void Hardware::set_budgets(const std::vector<int64_t>& caps) {
       ++sharers;
       total += caps[other];
     }
-    int64_t& memory = machine_.devices[i].memory;
+    int64_t& memory = cluster_.devices[i].memory;
     if (platforms_[i] == nullptr) {
       memory = caps[i] > 0 ? caps[i] : host_memory() / sharers;
       continue;

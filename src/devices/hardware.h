@@ -8,13 +8,13 @@
 #include <vector>
 
 #include "cluster/assumed.h"
-#include "cluster/machine.h"
+#include "cluster/cluster.h"
 #include "devices/link.h"
 #include "devices/link_check.h"
 
 namespace tutti {
 
-class Mesh;
+class ProcessGroup;
 class Workers;
 
 /// Any thread may use it. It changes no more once it is made, except that a link may stop being direct.
@@ -27,16 +27,17 @@ class Hardware {
 
   /// One machine's view of a pool of several: its `own` devices in their place in `whole`, and stand-ins for the rest.
   /// Only rank 0 has `workers`.
-  Hardware(const Hardware& own, Machine whole, std::shared_ptr<Mesh> mesh, std::shared_ptr<Workers> workers);
+  Hardware(const Hardware& own, Cluster whole, std::shared_ptr<ProcessGroup> process_group,
+           std::shared_ptr<Workers> workers);
 
   /// Null for a pool of one machine.
-  Mesh* mesh() const { return mesh_.get(); }
+  ProcessGroup* process_group() const { return process_group_.get(); }
   Workers* workers() const { return workers_.get(); }
 
   int rank() const { return rank_; }
   /// Whether it is in this machine. `device` may be `kHost`.
-  bool is_local(int device) const { return machine_.rank_of(device) == rank_; }
-  const std::string& name(int device) const { return machine_.devices[device].name; }
+  bool is_local(int device) const { return cluster_.rank_of(device) == rank_; }
+  const std::string& name(int device) const { return cluster_.devices[device].name; }
 
   int size() const { return static_cast<int>(devices_.size()); }
   Device& device(int index) const { return *devices_[index]; }
@@ -47,7 +48,7 @@ class Hardware {
   /// The stream for reading an accelerator's finished values, which waits for none of its work.
   const c10::Stream& reading_stream(int index) const { return *reading_streams_[index - first_]; }
 
-  const Machine& machine() const { return machine_; }
+  const Cluster& cluster() const { return cluster_; }
 
   /// What its speeds were taken from, if they were not measured.
   const std::optional<AssumedFigures>& assumed() const { return assumed_; }
@@ -76,10 +77,10 @@ class Hardware {
   void set_budgets(const std::vector<int64_t>& caps);
   std::vector<int> indices_of(const Platform& platform) const;
 
-  std::shared_ptr<Mesh> mesh_;
+  std::shared_ptr<ProcessGroup> process_group_;
   std::shared_ptr<Workers> workers_;
   int rank_ = 0;
-  /// The first of this machine's devices. Only `devices_` and `machine_` list the other machines' too.
+  /// The first of this machine's devices. Only `devices_` and `cluster_` list the other machines' too.
   int first_ = 0;
   std::vector<DeviceSpec> specs_;
   /// For each device; null for a CPU.
@@ -89,7 +90,7 @@ class Hardware {
   std::vector<std::shared_ptr<Device>> devices_;
   std::vector<std::optional<c10::Stream>> reading_streams_;
   std::deque<Link> links_;
-  Machine machine_;
+  Cluster cluster_;
   std::optional<AssumedFigures> assumed_;
   /// Freeing waits for every GPU. So it is done only where none can be stuck, in a probe or in an earlier pool's work.
   bool may_free_probes_ = false;

@@ -37,7 +37,7 @@ class KernelCompiler {
   /// Throws `DeviceError` if the text does not compile.
   virtual Module load(const std::string& name, const std::string& source, c10::Device device) = 0;
 
-  /// False for an imitation that has no compiler. Its kernels are CPU code that is given to `imitate`.
+  /// False for a fake device that has no compiler. Its kernels are CPU code that is given to `imitate`.
   virtual bool compiles() const { return true; }
 
   /// As one launch, calls `body` with CPU tensors that have the memory of these.

@@ -7,6 +7,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <cstring>
 #include <random>
 
 namespace tutti {
@@ -14,11 +15,10 @@ namespace {
 
 using at::Tensor;
 
-constexpr int64_t kSampleElements = 64;
 /// An upload up to this size takes about as long as a kernel's launch.
 constexpr size_t kSmallUploadBytes = size_t{256} << 10;
 /// PyTorch never unpins a block, so a large tensor passes through blocks of this size.
-constexpr size_t kPinnedPieceBytes = size_t{32} << 20;
+constexpr size_t kPinnedChunkBytes = size_t{32} << 20;
 
 std::vector<int64_t> dense_strides_of(const Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() ? tensor.strides().vec()
@@ -30,34 +30,14 @@ Tensor pinned_like(const Device& device, const Tensor& tensor) {
                                            c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.scalar_type());
 }
 
-Tensor empty_like_on(const Device& device, const Tensor& tensor) {
-  return at::empty_strided(tensor.sizes(), dense_strides_of(tensor), tensor.options().device(device.place()));
-}
-
-/// On the current stream. The host's allocator keeps pinned memory from reuse until its copies are done.
-Tensor to_pinned(const Device& device, const Tensor& tensor) { return pinned_like(device, tensor).copy_(tensor, true); }
-
 /// A range of a dense tensor's elements, in the order in which they lie in memory.
 Tensor elements_of(const Tensor& dense, int64_t first, int64_t count) {
   return dense.as_strided({count}, {1}, dense.storage_offset() + first);
 }
 
-Tensor tail_of(const Tensor& dense) {
-  const int64_t count = std::min(dense.numel(), kSampleElements);
-  return elements_of(dense, dense.numel() - count, count);
-}
-
 /// The allocator then doesn't hand the memory out again before the stream is through with it.
 void announce_use(const Tensor& tensor, const c10::Stream& stream) {
   c10::impl::VirtualGuardImpl(stream.device_type()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
-}
-
-/// The device's later kernels wait for the stream.
-void rejoin(const Device& device, const c10::Stream& stream) {
-  try {
-    device.await(Fence::after(stream));
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed has no later kernels
-  }
 }
 
 }  // namespace
@@ -69,7 +49,18 @@ Tensor random_words(int64_t count) {
   return words;
 }
 
-std::optional<c10::Stream> side_stream(const Device& device, bool urgent) {
+Tensor empty_like_on(const Device& device, const Tensor& tensor) {
+  return at::empty_strided(tensor.sizes(), dense_strides_of(tensor), tensor.options().device(device.place()));
+}
+
+Tensor byte_range(const Tensor& dense, int64_t first, int64_t count) {
+  return elements_of(dense, 0, dense.numel()).view(at::kByte).narrow(0, first, count);
+}
+
+/// The host's allocator keeps pinned memory from reuse until its copies are done.
+Tensor to_pinned(const Device& device, const Tensor& tensor) { return pinned_like(device, tensor).copy_(tensor, true); }
+
+std::optional<c10::Stream> new_stream(const Device& device, bool urgent) {
   if (!device.stream()) return std::nullopt;
   return c10::impl::VirtualGuardImpl(device.place().type()).getStreamFromGlobalPool(device.place(), urgent);
 }
@@ -79,7 +70,7 @@ Arrival download(const Device& device, const Tensor& tensor, const c10::Stream& 
   const Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.clone();
   Tensor pinned = to_pinned(device, dense);
   announce_use(dense, stream);
-  return {.tensor = std::move(pinned), .done = Fence::after(stream)};
+  return {.tensor = std::move(pinned), .done = Event::after(stream)};
 }
 
 Tensor put(const Device& device, const Tensor& tensor) {
@@ -89,88 +80,75 @@ Tensor put(const Device& device, const Tensor& tensor) {
   if (!tensor.is_non_overlapping_and_dense() || tensor.is_conj() || tensor.is_neg())
     return copy.copy_(pinned_copy(tensor), true);
   if (tensor.storage().allocator() == device.pinned_allocator()) return copy.copy_(tensor, true);
-  const auto piece = static_cast<int64_t>(kPinnedPieceBytes / tensor.itemsize());
-  for (int64_t first = 0; first < tensor.numel(); first += piece) {
-    const int64_t count = std::min(piece, tensor.numel() - first);
+  const auto chunk = static_cast<int64_t>(kPinnedChunkBytes / tensor.itemsize());
+  for (int64_t first = 0; first < tensor.numel(); first += chunk) {
+    const int64_t count = std::min(chunk, tensor.numel() - first);
     elements_of(copy, first, count).copy_(pinned_copy(elements_of(tensor, first, count)), true);
   }
   return copy;
 }
 
-Link::Link(std::shared_ptr<Device> from, std::shared_ptr<Device> to, bool urgent)
-    : from_(std::move(from)), to_(std::move(to)), in_(side_stream(*to_, urgent)), direct_(can_be_direct()) {
-  // A copy within one accelerator runs on its one current stream.
-  if (from_) out_ = from_->place() == to_->place() ? in_ : side_stream(*from_, urgent);
+/// A large one's memory is the upload stream's, so it need not wait for kernels that used that before. A small one goes
+/// among the kernels: once memory that two streams have used is freed, every allocation polls an event for it.
+Arrival upload(const Device& device, const Tensor& tensor) {
+  if (!device.stream() || tensor.nbytes() <= kSmallUploadBytes) {
+    const Event room = device.record_event();
+    return {.tensor = put(device, tensor), .room = room, .done = device.record_event()};
+  }
+  const c10::Stream stream = device.side_stream(SideStream::kUpload);
+  const c10::StreamGuard current(stream);
+  Tensor copy = put(device, tensor);
+  announce_use(copy, *device.stream());
+  return {.tensor = std::move(copy), .done = Event::after(stream)};
+}
+
+int64_t trial_bytes(const Cluster& cluster, int from, int to) {
+  // Plans leave more than this fraction free.
+  constexpr int64_t kTrialFraction = 512;
+  constexpr int64_t kMostTrialBytes = 16384;
+  return std::min(
+      {kMostTrialBytes, cluster.devices[from].memory / kTrialFraction, cluster.devices[to].memory / kTrialFraction});
 }
 
 bool Link::can_be_direct() const {
   return from_ && to_->stream() && from_->place().type() == to_->place().type() && from_->place() != to_->place();
 }
 
-/// A large one's memory is the copy stream's, so it need not wait for kernels that used that before. A small one goes
-/// among the kernels: once memory that two streams have used is freed, every allocation polls an event for it.
-Arrival Link::upload(const Tensor& tensor) const {
-  if (tensor.nbytes() <= kSmallUploadBytes) {
-    const Fence room = to_->mark();
-    return {.tensor = put(*to_, tensor), .room = room, .done = to_->mark()};
-  }
-  const c10::StreamGuard current(*in_);
-  Tensor copy = put(*to_, tensor);
-  announce_use(copy, *to_->stream());
-  return {.tensor = std::move(copy), .done = Fence::after(*in_)};
+Tensor Link::copy_now(const Tensor& dense, bool may_be_direct) const {
+  const bool from_accelerator = from_ && from_->stream();
+  const bool is_pulled = from_accelerator && (from_->place() == to_->place() || (direct_ && may_be_direct));
+  Tensor source = dense;
+  if (from_accelerator && !is_pulled) source = download(*from_, dense, *from_->stream()).tensor;
+  if (from_) from_->record_event().wait();
+  Tensor copy;
+  to_->visit([&] {
+    copy = is_pulled ? empty_like_on(*to_, source) : put(*to_, source);
+    if (is_pulled && copy.numel() > 0)
+      to_->pull(copy, 0, source, 0, static_cast<int64_t>(copy.nbytes()), *to_->stream());
+  });
+  to_->record_event().wait();
+  return copy;
 }
 
-void Link::hold_back_sender() const { rejoin(*from_, *out_); }
-
-Arrival Link::trial(int64_t bytes) const {
+bool Link::carries_fresh_data(int64_t bytes) const {
   const Tensor sent = random_words(bytes / static_cast<int64_t>(sizeof(int64_t)) + 1);
-  const c10::StreamGuard source(*out_);
-  const Tensor there = put(*from_, sent);
-  const c10::StreamGuard destination(*in_);
-  const Tensor received = to_pinned(*to_, empty_like_on(*to_, there).copy_(there, true));
-  return {.tensor = {}, .done = Fence::after(*in_), .sent = sent, .received = received};
+  Tensor there;
+  from_->visit([&] { there = put(*from_, sent); });
+  const Arrival back = download(*to_, copy_now(there), *to_->stream());
+  back.done.wait();
+  return std::memcmp(sent.const_data_ptr(), back.tensor.const_data_ptr(), sent.nbytes()) == 0;
 }
 
-// Between two accelerators:
-//
-//   source's kernels        ── make ──┬────────────────────────┬─ release ──
-//   out                         ready └──┬─ copy ─┬            │
-//   in                           room ┌──┘        └─┬─ done ───┘
-//   destination's kernels   ──────────┴─────────────┴─ use ──
-//
-// PyTorch runs the copy on the source's current stream, between barriers with the destination's. Were those the
-// kernels' streams, a pipeline would run serially.
-Arrival Link::carry(const Tensor& tensor, const Fence& ready, bool with_sample) const {
-  if (!out_) return in_ ? upload(tensor) : Arrival{put(*to_, tensor)};
-  ready.hold_back(*out_);
-  if (!in_) {
-    const Arrival pinned = download(*from_, tensor, *out_);
-    pinned.done.wait();
-    return {put(*to_, pinned.tensor)};
-  }
-  Arrival arrival{.tensor = empty_like_on(*to_, tensor), .room = to_->mark()};
-  try {
-    arrival.room.hold_back(*in_);
-    if (direct_ || out_ == in_) {
-      const c10::StreamGuard source(*out_);
-      const c10::StreamGuard destination(*in_);
-      if (with_sample) arrival.sent = to_pinned(*from_, tail_of(tensor));
-      arrival.tensor.copy_(tensor, true);
-      if (with_sample) arrival.received = to_pinned(*to_, tail_of(arrival.tensor));
-    } else {
-      const Arrival pinned = download(*from_, tensor, *out_);
-      pinned.done.hold_back(*in_);
-      const c10::StreamGuard destination(*in_);
-      arrival.tensor.copy_(pinned.tensor, true);
-    }
-    arrival.done = Fence::after(*in_);
-  } catch (...) {
-    // The copy may have begun, and nobody gets a fence for it.
-    rejoin(*from_, *out_);
-    rejoin(*to_, *in_);
-    throw;
-  }
-  return arrival;
+bool Link::ends_alike(const Tensor& source, const Tensor& copy) const {
+  const auto bytes = static_cast<int64_t>(source.nbytes());
+  const int64_t count = std::min(bytes, kTailBytes);
+  const auto tail_of = [&](const Device& device, const Tensor& tensor) {
+    const Arrival tail = download(device, byte_range(tensor, bytes - count, count), *device.stream());
+    tail.done.wait();
+    return tail.tensor;
+  };
+  return count == 0 ||
+         std::memcmp(tail_of(*from_, source).const_data_ptr(), tail_of(*to_, copy).const_data_ptr(), count) == 0;
 }
 
 }  // namespace tutti

@@ -5,58 +5,71 @@
 #include <memory>
 #include <optional>
 
+#include "cluster/cluster.h"
 #include "devices/device.h"
 
 namespace tutti {
+
+/// How much of a copy's end is compared with its source's.
+constexpr int64_t kTailBytes = 512;
 
 /// A tensor that is being copied to.
 struct Arrival {
   at::Tensor tensor;
   /// When its memory is free to be written, and when it has been.
-  Fence room{};
-  Fence done{};
-  /// If asked for, the last bytes of the source and of the copy, on the host. They too are there when it is done.
-  at::Tensor sent{};
-  at::Tensor received{};
+  Event room{};
+  Event done{};
 };
 
-/// One direction between two devices, with a stream of its own on each, so that no copy waits behind another link's.
+/// One direction between two devices. The copies of a run are a `Communicator`'s to make.
 class Link {
  public:
-  /// `from` is null for the host. `urgent` streams are apart from those that plans use.
-  Link(std::shared_ptr<Device> from, std::shared_ptr<Device> to, bool urgent = false);
+  /// `from` is null for the host.
+  Link(std::shared_ptr<Device> from, std::shared_ptr<Device> to)
+      : from_(std::move(from)), to_(std::move(to)), direct_(can_be_direct()) {}
 
   /// Whether its ends are two accelerators that could copy without the host.
   bool can_be_direct() const;
   bool is_direct() const { return direct_; }
   void avoid_direct_copies() { direct_ = false; }
+  /// Whether its source is an accelerator that has to download what it sends.
+  bool is_staged() const { return from_ && from_->stream() && from_->place() != to_->place() && !direct_; }
 
-  /// Starts a copy of a tensor that is complete at `ready`. Call it within the destination's `visit`, and keep a source
-  /// that is on an accelerator until the copy is done. One on the host is read as by `put`.
-  Arrival carry(const at::Tensor& tensor, const Fence& ready, bool with_sample = false) const;
-
-  /// Starts a direct copy of about `bytes` of fresh random data, which waits for no kernel. It has `sent` and
-  /// `received` and no tensor. Any thread may call it.
-  Arrival trial(int64_t bytes) const;
-
-  /// The later kernels of its source, which is an accelerator, wait for the copies so far.
-  void hold_back_sender() const;
+  /// These two are for when no worker is queueing anything. They wait for all that both devices have been given.
+  /// Without `may_be_direct` a copy between two accelerators goes by way of the host.
+  at::Tensor copy_now(const at::Tensor& dense, bool may_be_direct = true) const;
+  /// Whether about so many random bytes arrive whole.
+  bool carries_fresh_data(int64_t bytes) const;
+  /// Whether a copy that it has made ends as its source does. Drivers take other paths for large copies than for
+  /// trials.
+  bool ends_alike(const at::Tensor& source, const at::Tensor& copy) const;
 
  private:
-  Arrival upload(const at::Tensor& tensor) const;
-
   std::shared_ptr<Device> from_;
   std::shared_ptr<Device> to_;
-  std::optional<c10::Stream> out_;
-  std::optional<c10::Stream> in_;
   std::atomic<bool> direct_;
 };
+
+/// How much a check of a link may take while plans hold the two devices' memory.
+int64_t trial_bytes(const Cluster& cluster, int from, int to);
 
 /// On the host. Fresh each time, so that what an earlier copy left in memory cannot pass for a later one.
 at::Tensor random_words(int64_t count);
 
-/// A stream of the device's that is not its kernels'. None for a CPU device.
-std::optional<c10::Stream> side_stream(const Device& device, bool urgent = false);
+/// Another stream from PyTorch's pool for the device, whose `urgent` ones no plan uses. None for a CPU device.
+std::optional<c10::Stream> new_stream(const Device& device, bool urgent = false);
+
+/// On the device, with the tensor's strides if it is dense.
+at::Tensor empty_like_on(const Device& device, const at::Tensor& tensor);
+
+/// A range of a dense tensor's memory.
+at::Tensor byte_range(const at::Tensor& dense, int64_t first, int64_t count);
+
+/// Starts a copy to pinned memory on the current stream.
+at::Tensor to_pinned(const Device& device, const at::Tensor& tensor);
+
+/// Starts a copy of a host tensor, which is read as by `put`. Call it within the device's `visit`.
+Arrival upload(const Device& device, const at::Tensor& tensor);
 
 /// Starts a copy of an accelerator's tensor to pinned memory, on `stream`. The source may be dropped at once.
 Arrival download(const Device& device, const at::Tensor& tensor, const c10::Stream& stream);

@@ -14,22 +14,23 @@ constexpr std::array<int64_t, 2> kProbeSizes{32, int64_t{1} << 19};
 constexpr double kProbeSeconds = 0.4;
 
 /// In slices, so that a thread which was kept from running does not take that for a stall.
-bool ends_within(const Fence& fence, double seconds) {
+bool ends_within(const Event& event, double seconds) {
   constexpr int kSlices = 8;
   for (int slice = 0; slice < kSlices; ++slice) {
-    if (fence.wait(seconds / kSlices)) return true;
+    if (event.wait(seconds / kSlices)) return true;
   }
   return false;
 }
 
-Verdict probe_with(const at::Tensor& data, const Link& link, Device& from, Device& to, double seconds) {
+Verdict probe_with(const at::Tensor& data, Device& from, Device& to, const c10::Stream& stream, double seconds) {
   at::Tensor source;
   from.visit([&] { source = put(from, data); });
-  const Fence ready = from.mark();
-  ready.wait();
+  from.record_event().wait();
   Arrival arrival;
-  to.visit([&] { arrival = link.carry(source, ready); });
-  if (!ends_within(arrival.done, seconds)) {
+  to.visit([&] { arrival.tensor = empty_like_on(to, source); });
+  to.record_event().block(stream);
+  to.pull(arrival.tensor, 0, source, 0, static_cast<int64_t>(data.nbytes()), stream);
+  if (!ends_within(Event::after(stream), seconds)) {
     // The copy may yet go on, so its memory must never be used again.
     source.unsafeReleaseTensorImpl();
     arrival.tensor.unsafeReleaseTensorImpl();
@@ -50,11 +51,20 @@ std::string_view describe(Verdict verdict) {
                     "is turned off"}[static_cast<size_t>(verdict)];
 }
 
-Verdict probe(const std::shared_ptr<Device>& from, const std::shared_ptr<Device>& to, double timeout) {
-  const Link link(from, to, true);
+const c10::Stream& LinkProber::stream_of(const Device& device) {
+  if (!streams_.contains(&device)) streams_.emplace(&device, new_stream(device, true).value());
+  return streams_.at(&device);
+}
+
+Verdict LinkProber::probe(Platform& platform, Device& from, Device& to) {
   try {
+    if (connected_.emplace(std::minmax<const Device*>({&from, &to})).second)
+      platform.connect(stream_of(from), stream_of(to));
     for (const int64_t size : kProbeSizes) {
-      const Verdict verdict = probe_with(random_words(size), link, *from, *to, std::min(kProbeSeconds, timeout / 2));
+      const Verdict verdict =
+          probe_with(random_words(size), from, to, stream_of(to), std::min(kProbeSeconds, timeout_ / 2));
+      if (verdict == Verdict::kStalled)
+        std::erase_if(streams_, [&](const auto& own) { return own.first == &from || own.first == &to; });
       if (verdict != Verdict::kGood) return verdict;
     }
   } catch (const c10::OutOfMemoryError&) {

@@ -2,7 +2,9 @@
 // works. So a link is trusted only after fresh random data, small and large, has crossed it.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 
@@ -33,8 +35,21 @@ struct LinkReport {
   Verdict verdict = Verdict::kGood;
 };
 
-/// Tries direct copies, on streams that plans don't use. Takes under a second, unless the driver's own calls hang.
-Verdict probe(const std::shared_ptr<Device>& from, const std::shared_ptr<Device>& to, double timeout);
+/// Tries direct copies, on streams that plans don't use: one for each device, until it stalls.
+class LinkProber {
+ public:
+  explicit LinkProber(double timeout) : timeout_(timeout) {}
+
+  /// Takes under a second, unless the driver's own calls hang.
+  Verdict probe(Platform& platform, Device& from, Device& to);
+
+ private:
+  const c10::Stream& stream_of(const Device& device);
+
+  double timeout_;
+  std::map<const Device*, c10::Stream> streams_;
+  std::set<std::pair<const Device*, const Device*>> connected_;
+};
 
 /// What to tell the user about links that have this verdict: `names` are such as `cuda:1 to cuda:0`.
 std::string link_warning(Verdict verdict, std::span<const std::string> names, Iommu iommu);

@@ -3,6 +3,7 @@
 
 #include <c10/core/Allocator.h>
 #include <c10/core/DeviceType.h>
+#include <c10/core/Stream.h>
 
 #include <span>
 #include <string>
@@ -34,6 +35,13 @@ class Platform {
   virtual int64_t budget(int index, int64_t cap) = 0;
 
   virtual c10::Allocator* pinned_allocator() const = 0;
+
+  /// Lets the devices of the two streams read each other's memory, if they can. It may queue a small copy on each.
+  virtual void connect(const c10::Stream& first, const c10::Stream& second) = 0;
+
+  /// Queues a copy from the device `from` to the stream's, on that stream alone. ATen's `copy_` would use a stream of
+  /// the source's too, with two barriers between them.
+  virtual void pull(std::byte* target, const std::byte* source, int from, int64_t bytes, const c10::Stream& stream) = 0;
 
   /// Null if generated kernels cannot run on this device.
   virtual KernelCompiler* compiler(int index) = 0;

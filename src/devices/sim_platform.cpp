@@ -1,3 +1,4 @@
+#include <c10/core/StreamGuard.h>
 #include <dlfcn.h>
 
 #include <vector>
@@ -65,12 +66,17 @@ class SimPlatform final : public Platform {
 
   int64_t budget(int index, int64_t cap) override {
     // For the small temporaries that plans don't count.
-    constexpr int64_t kSpareShare = 64;
+    constexpr int64_t kSpareFraction = 64;
     driver_.set_capacity(index, cap);
-    return cap > 0 ? cap - cap / kSpareShare : host_memory();
+    return cap > 0 ? cap - cap / kSpareFraction : host_memory();
   }
 
   c10::Allocator* pinned_allocator() const override { return driver_.pinned_allocator(); }
+  void connect(const c10::Stream& /*first*/, const c10::Stream& /*second*/) override {}
+  void pull(std::byte* target, const std::byte* source, int from, int64_t bytes, const c10::Stream& stream) override {
+    const c10::StreamGuard current(stream);
+    driver_.pull({target, static_cast<size_t>(bytes)}, stream.device_index(), source, from);
+  }
   KernelCompiler* compiler(int /*index*/) override { return &compiler_; }
   bool computes_on_host() const override { return true; }
   void graph_finished() override { driver_.count_graph(); }

@@ -69,9 +69,9 @@ class Bench {
     speeds.memory = 12 * kUncachedFloats / timed(adding(kUncachedFloats, 1));
     speeds.cache = device_.stream() ? speeds.memory : 12 * kOps * kCachedFloats / timed(adding(kCachedFloats, kOps));
     speeds.pass = speeds.cache / 8;
-    speeds.product = rate(2.0 * 256 * 768 * 768, [&](int64_t scale) { return multiplying(256 * scale, 768); });
+    speeds.matmul = rate(2.0 * 256 * 768 * 768, [&](int64_t scale) { return matmul_work(256 * scale, 768); });
     speeds.convolution = rate(6.0 * 2 * 64 * 64 * 9 * 28 * 28, [&](int64_t scale) { return convolving(2 * scale); });
-    speeds.attention = speeds.product * Speeds::kShareOfMatmuls;
+    speeds.attention = speeds.matmul * Speeds::kShareOfMatmuls;
     return speeds;
   }
 
@@ -87,9 +87,9 @@ class Bench {
     return [times, a = filled({count}), b = filled({count})] { repeat(times, [&] { a.add_(b); }); };
   }
 
-  Trial multiplying(int64_t rows, int64_t width) const {
+  Trial matmul_work(int64_t rows, int64_t width) const {
     return [own = !device_.stream(), a = filled({rows, width}), b = filled({width, width})] {
-      if (!own || !multiply(a, b, {}).defined()) at::mm(a, b);
+      if (!own || !cpu_matmul(a, b, {}).defined()) at::mm(a, b);
     };
   }
 
@@ -99,7 +99,7 @@ class Bench {
           constexpr ConvolutionGeometry kPadded{{1, 1}, {1, 1}, {1, 1}};
           if (const Tensor y = own ? convolve(x, w, {}, x.sizes(), kPadded) : Tensor(); y.defined()) {
             convolve(y, w, {}, x.sizes(), kPadded);
-            correlate(x, y, w, kPadded);
+            conv_weight_gradient(x, y, w, kPadded);
             return;
           }
           const Tensor y = at::convolution(x, w, {}, {1, 1}, {1, 1}, {1, 1}, false, {0, 0}, 1);
@@ -111,7 +111,7 @@ class Bench {
     if (in_step) together_.arrive_and_wait();
     return best_of([&] {
       trial();
-      device_.mark().wait();
+      device_.record_event().wait();
     });
   }
 
@@ -158,31 +158,31 @@ std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> dev
 
 bool cores_are_busy() {
   constexpr std::chrono::duration<double> kSpin(0.04);
-  constexpr double kLeastShare = 0.85;
+  constexpr double kLeastFraction = 0.85;
   // One end for all: a thread that had to wait for a core must not make up for it afterwards.
   const auto end = std::chrono::steady_clock::now() + kSpin;
-  const auto share_of_a_core = [&] {
+  const auto fraction_of_a_core = [&] {
     timespec used{};
     while (std::chrono::steady_clock::now() < end) continue;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
     return (static_cast<double>(used.tv_sec) + 1e-9 * static_cast<double>(used.tv_nsec)) / kSpin.count();
   };
-  std::vector<std::future<double>> shares(core_groups(1).front().threads);
+  std::vector<std::future<double>> fractions(core_groups(1).front().threads);
   on_all_cores([&] {
-    for (std::future<double>& share : shares) share = std::async(std::launch::async, share_of_a_core);
+    for (std::future<double>& fraction : fractions) fraction = std::async(std::launch::async, fraction_of_a_core);
   });
   double total = 0;
-  for (std::future<double>& share : shares) total += share.get();
-  return total < kLeastShare * static_cast<double>(shares.size());
+  for (std::future<double>& fraction : fractions) total += fraction.get();
+  return total < kLeastFraction * static_cast<double>(fractions.size());
 }
 
-LinkSpeed measure_link(const Link& link, Device* from, Device& to) {
+LinkSpeed measure_link(const Link& link, Device* from) {
   constexpr int64_t kLargeBytes = int64_t{4} << 20;
   const auto seconds_for = [&](int64_t bytes) {
     Tensor source = at::empty({bytes}, at::kByte).zero_();
     if (from != nullptr) from->visit([&] { source = put(*from, source); });
-    if (from != nullptr) from->mark().wait();
-    return best_of([&] { to.visit([&] { link.carry(source, {}).done.wait(); }); });
+    if (from != nullptr) from->record_event().wait();
+    return best_of([&] { link.copy_now(source); });
   };
   const double latency = seconds_for(64);
   const double large = seconds_for(kLargeBytes);

@@ -1,4 +1,4 @@
-// Float attention on tutti's own products, a block of queries at a time.
+// Float attention on tutti's own matmuls, a block of queries at a time.
 #pragma once
 
 #include <cstdint>

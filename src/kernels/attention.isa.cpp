@@ -48,11 +48,11 @@ struct Block {
   Rows weights{scratch, padded(head.keys)};
   Rows slopes{scratch + scores_floats(head), weights.stride};
 
-  void multiply(int64_t height, int64_t width, int64_t depth, Matrix a, Matrix b, Rows out, bool adds = false) const {
-    kProduct.run({height, width, depth, a, b, nullptr, out.data, out.stride, adds}, scratch + 2 * scores_floats(head));
+  void matmul(int64_t height, int64_t width, int64_t depth, Matrix a, Matrix b, Rows out, bool adds = false) const {
+    kMatmul.run({height, width, depth, a, b, nullptr, out.data, out.stride, adds}, scratch + 2 * scores_floats(head));
   }
 
-  /// Scales and masks a row of products. Returns the greatest score.
+  /// Scales and masks a row of dot products. Returns the greatest score.
   [[gnu::flatten]] float finish_scores(int64_t row) const {
     const int64_t seen = head.is_causal ? least(keys, first + row + 1) : keys;
     float* const scores = row_of(weights, row);
@@ -71,7 +71,7 @@ struct Block {
   }
 
   [[gnu::flatten]] void forward() const {
-    multiply(rows, keys, head.features, matrix_of(head.query, first), transposed(head.key), weights);
+    matmul(rows, keys, head.features, matrix_of(head.query, first), transposed(head.key), weights);
     for (int64_t row = 0; row < rows; ++row) {
       const float greatest = finish_scores(row);
       const float offset = greatest == kMinusInfinity ? 0 : greatest;
@@ -83,17 +83,17 @@ struct Block {
         sums = sums + weight;
       }
       const float sum = sum_of(sums);
-      const Vec share(sum == 0 ? 0 : 1 / sum);
-      for (int64_t j = 0; j < keys; j += kLanes) (Vec::loadu(scores + j) * share).store(scores + j);
+      const Vec inverse_sum(sum == 0 ? 0 : 1 / sum);
+      for (int64_t j = 0; j < keys; j += kLanes) (Vec::loadu(scores + j) * inverse_sum).store(scores + j);
       *row_of(head.logsumexp, first + row) = sum == 0 ? 0 : offset + __builtin_logf(sum);
     }
-    multiply(rows, head.features, keys, matrix_of(weights), matrix_of(head.value),
-             {row_of(head.out, first), head.out.stride});
+    matmul(rows, head.features, keys, matrix_of(weights), matrix_of(head.value),
+           {row_of(head.out, first), head.out.stride});
   }
 
   [[gnu::flatten]] void backward() const {
-    multiply(rows, keys, head.features, matrix_of(head.query, first), transposed(head.key), weights);
-    multiply(rows, keys, head.features, matrix_of(head.grad, first), transposed(head.value), slopes);
+    matmul(rows, keys, head.features, matrix_of(head.query, first), transposed(head.key), weights);
+    matmul(rows, keys, head.features, matrix_of(head.grad, first), transposed(head.value), slopes);
     for (int64_t row = 0; row < rows; ++row) {
       Vec products(0);
       for (int64_t j = 0; j < head.features; j += kLanes) {
@@ -110,17 +110,17 @@ struct Block {
         (weight * (load_up_to(slope, keys - j) - mean_slope) * Vec(head.scale)).store(slope);
       }
     }
-    multiply(keys, head.features, rows, transposed(weights), matrix_of(head.grad, first), head.grad_value, true);
-    multiply(keys, head.features, rows, transposed(slopes), matrix_of(head.query, first), head.grad_key, true);
-    multiply(rows, head.features, keys, matrix_of(slopes), matrix_of(head.key),
-             {row_of(head.grad_query, first), head.grad_query.stride});
+    matmul(keys, head.features, rows, transposed(weights), matrix_of(head.grad, first), head.grad_value, true);
+    matmul(keys, head.features, rows, transposed(slopes), matrix_of(head.query, first), head.grad_key, true);
+    matmul(rows, head.features, keys, matrix_of(slopes), matrix_of(head.key),
+           {row_of(head.grad_query, first), head.grad_query.stride});
   }
 };
 
 int64_t scratch_for(const Heads& heads) {
   const Attention& head = *heads.first;
   return 2 * scores_floats(head) +
-         product_scratch_up_to(head.keys + block_rows(head), head.keys + head.features + block_rows(head));
+         matmul_scratch_up_to(head.keys + block_rows(head), head.keys + head.features + block_rows(head));
 }
 
 void attend_head(const Attention& head, float* scratch) {

@@ -7,9 +7,9 @@
 #include <cstddef>
 #include <numeric>
 
-#include "kernels/crew.h"
 #include "kernels/program.h"
 #include "kernels/tile_ops.h"
+#include "kernels/work_stealing.h"
 
 namespace tutti::kernels {
 namespace {
@@ -72,7 +72,7 @@ class TileRunner {
   T* buffer_of(const Place& place) const { return registers_ + place.index * tile_; }
 
   /// A step touches few of the streams, and most steps none, so left to the hardware, memory would idle during
-  /// arithmetic. Instead each step first asks for its share of the lines of a later tile.
+  /// arithmetic. Instead each step first asks for its part of the lines of a later tile.
   void choose_prefetches() {
     c10::SmallVector<const T*, kUsualValues> arrays;
     for (const int value : streams_) {
@@ -124,12 +124,12 @@ void run_program(const Program& program, const TileOps& ops, int64_t elements) {
   // Threads take whole cache lines, so that they share none and their vectors stay aligned.
   constexpr int64_t kLine = kLineBytes / sizeof(T);
   const int64_t grain = at::divup(kGrain, steps * kLine);
-  Crew::offer(at::divup(elements, kLine), kLeastPartGrains * grain, kUsualPartGrains * grain,
-              [&](int64_t begin, int64_t end) {
-                at::parallel_for(begin, end, grain, [&](int64_t first, int64_t last) {
-                  run_range(first * kLine, std::min(last * kLine, elements));
-                });
-              });
+  WorkStealingPool::offer(at::divup(elements, kLine), kLeastPartGrains * grain, kUsualPartGrains * grain,
+                          [&](int64_t begin, int64_t end) {
+                            at::parallel_for(begin, end, grain, [&](int64_t first, int64_t last) {
+                              run_range(first * kLine, std::min(last * kLine, elements));
+                            });
+                          });
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "graph/formula.h"
+#include "ir/formula.h"
 #include "kernels/isa.h"
 
 namespace tutti::kernels {

@@ -1,4 +1,4 @@
-// A float matrix product. On AMD's processors MKL reaches half of the peak or less, and oneDNN's speed depends much on
+// A float matmul. On AMD's processors MKL reaches half of the peak or less, and oneDNN's speed depends much on
 // which operand is transposed.
 #pragma once
 
@@ -15,7 +15,7 @@ struct Matrix {
 };
 
 /// `out = a b + bias`, where `a` is rows x depth and `b` is depth x columns. No size is 0.
-struct Product {
+struct MatmulArgs {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
@@ -29,15 +29,15 @@ struct Product {
   bool accumulates = false;
 };
 
-/// Whether tutti's products are about as fast on this processor as those of PyTorch's BLAS, or faster.
+/// Whether tutti's matmuls are about as fast on this processor as those of PyTorch's BLAS, or faster.
 bool rivals_blas();
 
-/// Whether `multiply` is the faster choice on this machine for a product of these sizes and strides.
-bool worth_multiplying(const Product& product);
+/// Whether `matmul` is the faster choice on this machine for these sizes and strides.
+bool prefers_own_matmul(const MatmulArgs& args);
 
 /// Uses the calling thread's intra-op threads. The bits of the result depend on neither their number nor the strides.
-void multiply(const Product& product, Isa isa = best_isa());
+void matmul(const MatmulArgs& args, Isa isa = best_isa());
 
-TUTTI_FOR_EACH_ISA(Serial<Product>, kProduct)
+TUTTI_FOR_EACH_ISA(Serial<MatmulArgs>, kMatmul)
 
 }  // namespace tutti::kernels

@@ -111,69 +111,69 @@ Upcoming memory_of(const Matrix& block, int64_t rows, int64_t columns) {
   return block.row_stride == 1 ? Upcoming{block.data, columns, rows, block.column_stride} : Upcoming{};
 }
 
-/// Adds the part of the product that `depth` columns of `a`, from the `k`th on, have a share in.
-void multiply_slab(const Product& product, int64_t k, int64_t depth, const Matrix& slab, float* packed) {
-  for (int64_t first = 0; first < product.columns; first += kPanelColumns) {
-    const int64_t columns = least(kPanelColumns, product.columns - first);
-    Panel panel{product.rows, columns, depth, slab, packed, kPanelColumns, product.out + first, product.out_row_stride};
-    const Matrix b = from(product.b, k, first);
-    if (product.rows <= 2 * kTileRows && b.column_stride == 1 && columns % kLanes == 0) {
+/// Adds what `depth` columns of `a`, from the `k`th on, contribute to the result.
+void matmul_slab(const MatmulArgs& args, int64_t k, int64_t depth, const Matrix& slab, float* packed) {
+  for (int64_t first = 0; first < args.columns; first += kPanelColumns) {
+    const int64_t columns = least(kPanelColumns, args.columns - first);
+    Panel panel{args.rows, columns, depth, slab, packed, kPanelColumns, args.out + first, args.out_row_stride};
+    const Matrix b = from(args.b, k, first);
+    if (args.rows <= 2 * kTileRows && b.column_stride == 1 && columns % kLanes == 0) {
       panel.b = b.data;
       panel.b_stride = b.row_stride;
     } else {
       pack(b, depth, columns, packed, kPanelColumns);
     }
-    if (k > 0 || product.accumulates) {
+    if (k > 0 || args.accumulates) {
       panel.start = panel.out;
       panel.start_stride = panel.out_stride;
-    } else if (product.bias != nullptr) {
-      panel.start = product.bias + first;
+    } else if (args.bias != nullptr) {
+      panel.start = args.bias + first;
     }
-    const bool wraps = first + columns == product.columns;
+    const bool wraps = first + columns == args.columns;
     const int64_t next_k = wraps ? k + depth : k;
     const int64_t next_first = wraps ? 0 : first + columns;
-    panel.upcoming = memory_of(from(product.b, next_k, next_first), least(depth, product.depth - next_k),
-                               least(kPanelColumns, product.columns - next_first));
-    multiply_panel(panel);
+    panel.upcoming = memory_of(from(args.b, next_k, next_first), least(depth, args.depth - next_k),
+                               least(kPanelColumns, args.columns - next_first));
+    matmul_panel(panel);
   }
 }
 
 struct Blocking {
-  explicit Blocking(const Product& product)
-      : depth(even_step(product.depth, kDepth, kLineFloats)), rows(even_step(product.rows, kSlabRows, kTileRows)) {}
+  explicit Blocking(const MatmulArgs& args)
+      : depth(even_step(args.depth, kDepth, kLineFloats)), rows(even_step(args.rows, kSlabRows, kTileRows)) {}
 
   int64_t depth;
   int64_t rows;
 };
 
-int64_t scratch_for(const Product& product) {
-  const Blocking blocking(product);
+int64_t scratch_for(const MatmulArgs& args) {
+  const Blocking blocking(args);
   return blocking.depth * kPanelColumns + blocking.rows * kSlabStride;
 }
 
-void multiply_serially(const Product& product, float* scratch) {
-  const Blocking blocking(product);
+void serial_matmul(const MatmulArgs& args, float* scratch) {
+  const Blocking blocking(args);
   float* const slab = scratch + blocking.depth * kPanelColumns;
   // What is read once or twice is not worth a copy.
-  const bool packs = product.a.column_stride != 1 || product.columns > 2 * kPanelColumns;
-  for (int64_t first = 0; first < product.rows; first += blocking.rows) {
-    Product part = product;
-    part.rows = least(blocking.rows, product.rows - first);
-    part.out += first * product.out_row_stride;
-    for (int64_t k = 0; k < product.depth; k += blocking.depth) {
-      const int64_t depth = least(blocking.depth, product.depth - k);
-      const Matrix a = from(product.a, first, k);
+  const bool packs = args.a.column_stride != 1 || args.columns > 2 * kPanelColumns;
+  for (int64_t first = 0; first < args.rows; first += blocking.rows) {
+    MatmulArgs part = args;
+    part.rows = least(blocking.rows, args.rows - first);
+    part.out += first * args.out_row_stride;
+    for (int64_t k = 0; k < args.depth; k += blocking.depth) {
+      const int64_t depth = least(blocking.depth, args.depth - k);
+      const Matrix a = from(args.a, first, k);
       if (packs) pack(a, part.rows, depth, slab, kSlabStride);
-      multiply_slab(part, k, depth, packs ? Matrix{slab, kSlabStride, 1} : a, scratch);
+      matmul_slab(part, k, depth, packs ? Matrix{slab, kSlabStride, 1} : a, scratch);
     }
   }
 }
 
 }  // namespace
 
-void multiply_panel(const Panel& panel) { narrowest<kTileVectors>(panel); }
+void matmul_panel(const Panel& panel) { narrowest<kTileVectors>(panel); }
 
-int64_t product_scratch_up_to(int64_t rows, int64_t depth) {
+int64_t matmul_scratch_up_to(int64_t rows, int64_t depth) {
   return scratch_for({.rows = least(rows, kSlabRows), .depth = least(depth, kDepth), .a = {}, .b = {}});
 }
 
@@ -201,6 +201,6 @@ int64_t product_scratch_up_to(int64_t rows, int64_t depth) {
   }
 }
 
-constinit const Serial<Product> kProduct{scratch_for, multiply_serially};
+constinit const Serial<MatmulArgs> kMatmul{scratch_for, serial_matmul};
 
 }  // namespace tutti::kernels::CPU_CAPABILITY

@@ -1,4 +1,4 @@
-// The inner loop of every product: all rows of one matrix times a few vectors' width of another. Only the files that
+// The inner loop of every matmul: all rows of one matrix times a few vectors' width of another. Only the files that
 // are compiled once for each instruction set include this.
 #pragma once
 
@@ -68,10 +68,10 @@ struct Panel {
   Upcoming upcoming{};
 };
 
-void multiply_panel(const Panel& panel);
+void matmul_panel(const Panel& panel);
 
-/// Enough working memory for any product of at most so many rows and so deep.
-int64_t product_scratch_up_to(int64_t rows, int64_t depth);
+/// Enough working memory for any matmul of at most so many rows and so deep.
+int64_t matmul_scratch_up_to(int64_t rows, int64_t depth);
 
 /// Copies a matrix into rows that are `stride` apart, and pads each with zeros to whole vectors.
 void pack(const Matrix& matrix, int64_t rows, int64_t columns, float* packed, int64_t stride);

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdint>
 
-#include "graph/formula.h"
+#include "ir/formula.h"
 #include "kernels/elementwise.h"
 #include "kernels/gather.h"
 #include "kernels/tile_ops.h"

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "graph/formula.h"
+#include "ir/formula.h"
 #include "kernels/elementwise.h"
 
 namespace tutti::kernels {

@@ -56,9 +56,9 @@ bool worth_transforming(int64_t inputs, int64_t outputs, int64_t pixels);
 void convolve(const Convolution& convolution, Isa isa = best_isa());
 
 /// Writes the gradient of the filters, given that of the output. They are not flipped, and their input stride is 9.
-void correlate(const Convolution& convolution, Isa isa = best_isa());
+void conv_weight_gradient(const Convolution& convolution, Isa isa = best_isa());
 
 TUTTI_FOR_EACH_ISA(Serial<Convolution>, kConvolve)
-TUTTI_FOR_EACH_ISA(Serial<Convolution>, kCorrelate)
+TUTTI_FOR_EACH_ISA(Serial<Convolution>, kConvWeightGradient)
 
 }  // namespace tutti::kernels

@@ -1,7 +1,7 @@
 // Compiled once for each instruction set, and so under the limits that tile_ops.isa.cpp explains.
 //
 // A tile of 4x4 inputs, a filter and a tile of 2x2 results each become 16 numbers, the *planes*. In each plane the
-// convolution is a matrix product: tiles x inputs, times inputs x outputs. Vectors run along the channels.
+// convolution is a matmul: tiles x inputs, times inputs x outputs. Vectors run along the channels.
 
 #include "kernels/winograd.h"
 
@@ -268,7 +268,7 @@ struct Convolver {
           own.data += input * own.input_stride + output * own.output_stride;
           if (tile == 0 && transform_filters(own, depth, columns, block) && task.has_zero_tap != nullptr)
             return __atomic_store_n(task.has_zero_tap, true, __ATOMIC_RELAXED);
-          multiply({count, columns, depth, {tiles.at(0, 0, input), tiles.row_stride, 1}}, block, input > 0);
+          matmul({count, columns, depth, {tiles.at(0, 0, input), tiles.row_stride, 1}}, block, input > 0);
           if (keeps_filters) block.data += block.floats();
         }
         write_output(task, cursor, count, output, columns, sums);
@@ -276,20 +276,20 @@ struct Convolver {
     }
   }
 
-  void multiply(Panel panel, const Planes& block, bool accumulates) const {
+  void matmul(Panel panel, const Planes& block, bool accumulates) const {
     panel.out_stride = panel.start_stride = kPanelColumns;
     for (int plane = 0; plane < kPlanes; ++plane, panel.a.data += tiles.stride) {
       panel.b = block.at(plane, 0, 0);
       panel.out = sums.at(plane, 0, 0);
       panel.start = accumulates ? panel.out : nullptr;
       if (keeps_filters) panel.upcoming = {block.at(plane + 1, 0, 0), 1, block.stride};
-      multiply_panel(panel);
+      matmul_panel(panel);
     }
   }
 };
 
 /// In each plane the filters' gradient is outputs x tiles, times tiles x inputs.
-struct Correlator {
+struct WeightGradient {
   const Convolution& task;
   Scratch scratch;
   int64_t inputs = task.input.channels;
@@ -317,15 +317,15 @@ struct Correlator {
     const int64_t rows = least(output_step, outputs - output);
     const int64_t columns = least(kPanelColumns, inputs - input);
     for (int plane = 0; plane < kPlanes; ++plane) {
-      multiply_panel({.rows = rows,
-                      .columns = columns,
-                      .depth = depth,
-                      .a = {gradients.at(plane, 0, output), 1, gradients.row_stride},
-                      .b = tiles.at(plane, 0, input),
-                      .b_stride = tiles.row_stride,
-                      .out = sums.at(plane, 0, 0),
-                      .out_stride = kPanelColumns,
-                      .upcoming = {tiles.at((plane + 1) % kPlanes, 0, input), depth, columns, tiles.row_stride}});
+      matmul_panel({.rows = rows,
+                    .columns = columns,
+                    .depth = depth,
+                    .a = {gradients.at(plane, 0, output), 1, gradients.row_stride},
+                    .b = tiles.at(plane, 0, input),
+                    .b_stride = tiles.row_stride,
+                    .out = sums.at(plane, 0, 0),
+                    .out_stride = kPanelColumns,
+                    .upcoming = {tiles.at((plane + 1) % kPlanes, 0, input), depth, columns, tiles.row_stride}});
     }
     const Filters& filters = task.filters;
     write_filters(sums, rows, columns, filters.data + output * filters.output_stride + input * kTaps,
@@ -342,6 +342,6 @@ consteval Serial<Convolution> serial() {
 }  // namespace
 
 constinit const Serial<Convolution> kConvolve = serial<Convolver>();
-constinit const Serial<Convolution> kCorrelate = serial<Correlator>();
+constinit const Serial<Convolution> kConvWeightGradient = serial<WeightGradient>();
 
 }  // namespace tutti::kernels::CPU_CAPABILITY

@@ -7,6 +7,8 @@
 #include <set>
 #include <sstream>
 
+#include "ir/collective.h"
+
 namespace tutti {
 namespace {
 
@@ -15,24 +17,24 @@ constexpr size_t kMostDevices = 8;
 constexpr size_t kMostAlternatives = 6;
 constexpr double kAlike = 1.02;
 
-/// A recipe comes to something else where pins overrule it, or where there is nothing for it to cut.
-std::string heading(const Plan& plan, const Machine& machine) {
+/// A plan differs from its parallel config where pins overrule that, or where there is nothing to shard.
+std::string heading(const Plan& plan, const Cluster& cluster) {
   const std::string strategy(name_of(plan.strategy));
-  std::string recipe = to_text(plan.recipe, machine.size());
-  if (!recipe.starts_with(strategy)) {
-    recipe.replace(0, recipe.find(','), plan.strategy == Strategy::kPipeline ? "pipeline along the pins" : strategy);
+  std::string config = to_text(plan.config, cluster.size());
+  if (!config.starts_with(strategy)) {
+    config.replace(0, config.find(','), plan.strategy == Strategy::kPipeline ? "pipeline along the pins" : strategy);
   }
-  return "Strategy: " + recipe + "\nPredicted time: " + seconds_text(plan.forecast.seconds);
+  return "Strategy: " + config + "\nPredicted time: " + seconds_text(plan.forecast.seconds);
 }
 
-std::string device_table(const Plan& plan, const Machine& machine) {
-  std::vector<int64_t> received(machine.size());
+std::string device_table(const Plan& plan, const Cluster& cluster) {
+  std::vector<int64_t> received(cluster.size());
   // With what the script holds outside the step.
-  std::vector<int64_t> peak(machine.size());
+  std::vector<int64_t> peak(cluster.size());
   for (size_t n = 0; n < plan.steps.size(); ++n) {
     const Node& node = plan.program.nodes[n];
     if (node.device != kHost) peak[node.device] = std::max(peak[node.device], plan.forecast.bytes_by_node[n]);
-    if (plan.steps[n].sender != kHost) received[node.device] += plan.program.values[node.outputs.front()].bytes();
+    for (const auto [from, bytes] : inflows_of(plan.program, node)) received[node.device] += from == kHost ? 0 : bytes;
   }
   std::ostringstream out;
   const auto row = [&](const std::array<std::string, 5>& cells) {
@@ -42,31 +44,32 @@ std::string device_table(const Plan& plan, const Machine& machine) {
   };
   out << "\nPredicted for each device:\n";
   row({"device", "busy", "peak memory", "available", "receives"});
-  for (size_t i = 0; i < std::min(machine.devices.size(), kMostDevices); ++i) {
+  for (size_t i = 0; i < std::min(cluster.devices.size(), kMostDevices); ++i) {
     const Forecast::Device& forecast = plan.forecast.devices[i];
-    row({machine.devices[i].name, seconds_text(forecast.busy_seconds),
-         bytes_text(std::max(forecast.peak_bytes, peak[i])), bytes_text(machine.devices[i].memory),
+    row({cluster.devices[i].name, seconds_text(forecast.busy_seconds),
+         bytes_text(std::max(forecast.peak_bytes, peak[i])), bytes_text(cluster.devices[i].memory),
          bytes_text(received[i])});
   }
-  if (machine.devices.size() > kMostDevices) out << "  and " << machine.devices.size() - kMostDevices << " more\n";
+  if (cluster.devices.size() > kMostDevices) out << "  and " << cluster.devices.size() - kMostDevices << " more\n";
   return out.str();
 }
 
-/// The best of each kind of recipe, and those that would have been faster had they fitted.
-std::string alternatives(const Plan& plan, const Machine& machine) {
+/// The best of each kind of parallel config, and those that would have been faster had they fitted.
+std::string alternatives(const Plan& plan, const Cluster& cluster) {
   std::vector<Alternative> losers = plan.alternatives;
   std::ranges::stable_sort(losers, {},
                            [](const Alternative& one) { return std::pair(one.missing_bytes, one.seconds); });
-  std::set<std::tuple<Recipe::Cuts, int, bool>> kinds;
+  std::set<std::tuple<ParallelConfig::Parallelism, int, int, bool>> kinds;
   std::erase_if(losers, [&](const Alternative& one) {
-    return !kinds.emplace(one.recipe.cuts, one.recipe.stages, one.missing_bytes > 0).second ||
+    return !kinds.emplace(one.config.parallelism, one.config.stages, one.config.tensor_width, one.missing_bytes > 0)
+                .second ||
            kinds.size() > kMostAlternatives;
   });
   if (losers.empty()) return "";
   std::ranges::stable_sort(losers, {}, &Alternative::seconds);
   std::string text = "\nAlternatives:\n";
   for (const Alternative& loser : losers) {
-    text += "  " + to_text(loser.recipe, machine.size()) + ": ";
+    text += "  " + to_text(loser.config, cluster.size()) + ": ";
     if (loser.missing_bytes > 0)
       text += "does not fit, by " + bytes_text(loser.missing_bytes) + "\n";
     else
@@ -76,7 +79,7 @@ std::string alternatives(const Plan& plan, const Machine& machine) {
   return text;
 }
 
-std::string parameter_table(const StepRecord& step, const Machine& machine) {
+std::string parameter_table(const StepRecord& step, const Cluster& cluster) {
   struct Place {
     std::string where;
     std::vector<const StepRecord::Parameter*> parameters{};
@@ -84,7 +87,7 @@ std::string parameter_table(const StepRecord& step, const Machine& machine) {
   };
   std::vector<Place> places;
   for (const StepRecord::Parameter& parameter : step.parameters) {
-    const std::string where = to_text(step.plan->input_layouts[parameter.input], machine);
+    const std::string where = to_text(step.plan->input_shardings[parameter.input], cluster);
     auto place = std::ranges::find(places, where, &Place::where);
     if (place == places.end()) place = places.insert(place, {where});
     place->parameters.push_back(&parameter);
@@ -114,30 +117,35 @@ std::string seconds_text(double seconds) {
   return text.data();
 }
 
-std::string to_text(const Layout& layout, const Machine& machine) {
-  if (layout.on_host()) return "on the host";
-  std::set<int> devices;
-  for (const Share& share : layout.shares) devices.insert(share.device);
+std::string to_text(const Sharding& sharding, const Cluster& cluster) {
+  if (sharding.on_host()) return "on the host";
+  const std::vector<int> homes = sharding.devices();
+  const std::set<int> devices(homes.begin(), homes.end());
   std::string names;
   if (devices.size() > 2 && *devices.rbegin() - *devices.begin() + 1 == std::ssize(devices)) {
-    names = machine.devices[*devices.begin()].name + " to " + machine.devices[*devices.rbegin()].name;
+    names = cluster.devices[*devices.begin()].name + " to " + cluster.devices[*devices.rbegin()].name;
   } else {
-    for (const int device : devices) names += (names.empty() ? "" : ", ") + machine.devices[device].name;
+    for (const int device : devices) names += (names.empty() ? "" : ", ") + cluster.devices[device].name;
   }
   if (devices.size() == 1) return "on " + names;
-  if (layout.kind == Layout::Kind::kPieces)
-    return "cut along dimension " + std::to_string(layout.cut.dim) + " over " + names;
-  return (layout.kind == Layout::Kind::kWhole ? "copied to " : "in partial sums on ") + names;
+  std::string how;
+  for (const Placement& placement : sharding.axes) {
+    if (placement.kind != Placement::Kind::kShard) continue;
+    how += (how.empty() ? "cut along dimension " : " and ") + std::to_string(placement.shard_dim.dim);
+  }
+  if (!how.empty()) return how + " over " + names;
+  const bool is_partial = std::ranges::count(sharding.axes, Placement::Kind::kPartial, &Placement::kind) > 0;
+  return (is_partial ? "in partial sums on " : "copied to ") + names;
 }
 
-std::string explain(const Plan& plan, const Machine& machine) {
-  return heading(plan, machine) + "\n" + device_table(plan, machine) + alternatives(plan, machine);
+std::string explain(const Plan& plan, const Cluster& cluster) {
+  return heading(plan, cluster) + "\n" + device_table(plan, cluster) + alternatives(plan, cluster);
 }
 
-std::string explain(const StepRecord& step, const Machine& machine) {
+std::string explain(const StepRecord& step, const Cluster& cluster) {
   const Plan& plan = *step.plan;
-  return heading(plan, machine) + " (measured: " + seconds_text(step.seconds) + ")\n" + parameter_table(step, machine) +
-         device_table(plan, machine) + alternatives(plan, machine);
+  return heading(plan, cluster) + " (measured: " + seconds_text(step.seconds) + ")\n" + parameter_table(step, cluster) +
+         device_table(plan, cluster) + alternatives(plan, cluster);
 }
 
 }  // namespace tutti

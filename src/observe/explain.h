@@ -8,15 +8,15 @@
 namespace tutti {
 
 /// The strategy, predicted time and memory for each device, and the alternatives with why they lost.
-std::string explain(const Plan& plan, const Machine& machine);
+std::string explain(const Plan& plan, const Cluster& cluster);
 
 /// That, with where the parameters are and how long the step really took.
-std::string explain(const StepRecord& step, const Machine& machine);
+std::string explain(const StepRecord& step, const Cluster& cluster);
 
 /// `12.3 ms`
 std::string seconds_text(double seconds);
 
-/// `cut along dimension 0 over cuda:0 to cuda:3`
-std::string to_text(const Layout& layout, const Machine& machine);
+/// `shard_dim along dimension 0 over cuda:0 to cuda:3`
+std::string to_text(const Sharding& sharding, const Cluster& cluster);
 
 }  // namespace tutti

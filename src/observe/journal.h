@@ -18,7 +18,7 @@ struct History {
   double seconds = 0;
   /// By cause, as `TUTTI_DEBUG=2` words it.
   std::map<std::string, int64_t, std::less<>> launches{};
-  /// The reads that cut a step into several graphs, by the user's line, which is empty if it is not known.
+  /// The reads that break a step into several graphs, by the user's line, which is empty if it is not known.
   std::map<std::string, int64_t> early_reads{};
   /// The plans that were made once the loop should have settled.
   int64_t late_plans = 0;

@@ -2,22 +2,23 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "cluster/machine.h"
+#include "cluster/cluster.h"
 #include "config/config.h"
-#include "graph/graph.h"
-#include "graph/layout.h"
-#include "plan/search/recipe.h"
+#include "ir/graph.h"
+#include "ir/sharding.h"
+#include "plan/search/parallel_config.h"
 
 namespace tutti {
 
 struct Problem {
   struct Input {
     /// Where the value is now.
-    Layout layout{};
+    Sharding sharding{};
     /// Nothing outside the graph needs it any more, so its memory may be reused.
     bool donated = false;
     /// It is a leaf that requires a gradient, which is most often a weight.
@@ -34,10 +35,11 @@ struct Problem {
   std::vector<Input> inputs;
   /// For each output of the graph, the input that it is the new value of, or -1. That is kept in case the run fails.
   std::vector<int> replaces;
-  Machine machine = Machine::of_cpus(1);
+  Cluster cluster = Cluster::of_cpus(1);
   /// For each device, the bytes of the values that are no part of the graph. May be empty.
   std::vector<int64_t> held{};
   Strategy strategy = Strategy::kAuto;
+  std::optional<DeviceMesh> mesh{};
 
   /// For each input, the output that replaces it, or -1.
   std::vector<int> replacements() const {
@@ -67,14 +69,15 @@ struct Step {
 
   std::vector<Wait> waits;
   /// The nodes on other streams whose work must be over before its own begins. A worker that has done a step has only
-  /// queued that step's work, and a transfer has a stream of its own. Empty if memory is shared.
-  std::vector<int> fences;
+  /// queued that step's work, and copies have streams of their own. A copy has one for each input from a device. Empty
+  /// if memory is shared.
+  std::vector<int> events;
   /// Empty, or one for each output.
   std::vector<Reuse> reuses;
   /// Some other device waits for this step.
   bool awaited = false;
-  /// It is among some step's `fences`.
-  bool fenced = false;
+  /// It is among some step's `events`.
+  bool records_event = false;
   /// For a transfer, the device that it comes from.
   int sender = kHost;
   /// It only allocates. It writes when its device comes to its `tutti::commit`, unless anything has failed by then.
@@ -107,35 +110,70 @@ struct Forecast {
 /// A sentence that lists them, after a space. Empty if there are none.
 std::string largest_text(const std::vector<Forecast::Tensor>& tensors);
 
-/// A recipe that the search looked at and did not take.
+/// A config that the search looked at and did not take.
 struct Alternative {
-  Recipe recipe;
+  ParallelConfig config;
   double seconds = 0;
   /// What its fullest device lacks; 0 if it fits.
   int64_t missing_bytes = 0;
 };
 
+/// Devices whose programs differ only in the ranges that they take and the peers that they copy from. The first of each
+/// group, its *leader*, stands for all while a plan is optimized and simulated.
+struct DeviceGroups {
+  /// For each device. Empty if each is its own.
+  std::vector<int> leaders{};
+  /// For each leader, its group in order. Empty for the other devices.
+  std::vector<std::vector<int>> members{};
+
+  int leader_of(int device) const { return leaders.empty() || device == kHost ? device : leaders[device]; }
+  int size_of(int leader) const {
+    return leaders.empty() || leader == kHost ? 1 : static_cast<int>(members[leader].size());
+  }
+};
+
+/// For each device of a group, the arguments in which its node differs from the leader's.
+using Variation = std::vector<std::vector<Arg>>;
+
+/// One input or output of a plan's program.
+struct Part {
+  /// Which of the problem's it is a part of.
+  int owner = 0;
+  int device = 0;
+};
+
 struct Plan {
-  /// The pieces of the problem's nodes, each with its device, in an order in which one thread could run them.
-  /// Its inputs and outputs are the parts of the problem's, one layout after another.
+  std::vector<Part> input_parts() const;
+  std::vector<Part> output_parts() const;
+  /// For each value of the program, the problem's input or output that it is a part of, or -1.
+  std::vector<int> input_owners() const;
+  std::vector<int> output_owners() const;
+
+  /// What the devices do, each node with its own, in an order in which one thread could run them. Its inputs and
+  /// outputs are the parts of the problem's, one sharding after another.
   Graph program;
+  /// Until the plan is instantiated, its program has only the leaders' nodes and parts.
+  DeviceGroups groups;
+  std::vector<Variation> variations;
+  /// How many nodes it had then.
+  size_t instructions = 0;
   /// Where the inputs must be. One that is elsewhere moves before the run starts, and stays.
-  std::vector<Layout> input_layouts;
-  std::vector<Layout> output_layouts;
-  /// For each of the problem's inputs, whether it is in pieces that some device needs whole.
-  std::vector<bool> joined;
+  std::vector<Sharding> input_shardings;
+  std::vector<Sharding> output_shardings;
+  /// For each of the problem's inputs, whether it is sharded and some device needs it whole.
+  std::vector<bool> gathered;
   /// One for each node.
   std::vector<Step> steps;
   /// For each device, its nodes in order.
-  std::vector<std::vector<int>> streams;
-  /// For each device, the transfers to it that none of its nodes waits for, as when they make an output.
+  std::vector<std::vector<int>> device_nodes;
+  /// For each device, the copies to it that none of its nodes waits for, as when they make an output.
   std::vector<std::vector<int>> unawaited;
   /// The views of values on the host, which are made before the devices start.
-  std::vector<int> host_stream;
+  std::vector<int> host_nodes;
 
   /// What was done, which for a forced strategy is less than was asked where that is not legal. Never `kAuto`.
   Strategy strategy = Strategy::kSingle;
-  Recipe recipe;
+  ParallelConfig config;
   Forecast forecast;
   std::vector<Alternative> alternatives;
 };

@@ -1,6 +1,7 @@
-// The text form of each stage of planning, for debugging and tests. A graph's and a program's is in graph/graph.h.
+// The text form of each stage of planning, for debugging and tests. Those of graphs and of the SPMD program are in ir/.
 //
 // An op is named by its first result, as in `%4 = aten::mm`. `1[64:128]` is a shard: a device and its range.
+// What follows an `x` is along the inner axis of the mesh.
 #pragma once
 
 #include <string>
@@ -9,21 +10,17 @@
 
 namespace tutti {
 
-/// `replicate on 0 1`, `shard(0) on 0[0:64] 1[64:128]` or `partial(sum) on 0 1`. Where the sharded factor is not the
-/// whole dimension, it is in brackets: `shard(0: 8 x [4] x 1)`.
-std::string to_text(const Layout& layout);
-
 /// For each op, the factor that is split, and why.
-std::string to_text(const Analysis& analysis, const Splits& splits);
+std::string to_text(const Analysis& analysis, const ByAxis<Splits>& splits);
 
 /// The stages' devices, and then each op's stage and shards. A bar separates micro-batches.
-std::string to_text(const Analysis& analysis, const Placement& placement);
+std::string to_text(const Analysis& analysis, const DeviceMap& device_map);
 
-/// The graph with each value's sharding, and with the collectives that those imply.
-std::string to_text(const Spreads& spreads);
+/// Each value, with the sharding in which its readers find it.
+std::string to_text(const Shardings& shardings);
 
 /// For each stage, its ops in order. `%4/1` is micro-batch 1 of an op.
-std::string to_text(const Analysis& analysis, const Placement& placement, const Schedule& schedule);
+std::string to_text(const Analysis& analysis, const DeviceMap& device_map, const Schedule& schedule);
 
 /// Each device's steps, with what they wait for and what they overwrite.
 std::string to_text(const Plan& plan);

@@ -66,7 +66,8 @@ std::vector<Rewriter::Value> Rewriter::append(Node node, const Args& args, std::
   node.origin = this->node().origin;
   const std::vector<Type> operands = graph_.types_of(node.inputs);
   const auto signature = signature_of(node, operands);
-  if (!signature) throw std::logic_error("tutti: the rewrite of " + this->node().op + " made a bad " + node.op);
+  if (!signature)
+    throw std::logic_error("tutti: the rewrite of " + this->node().op.name() + " made a bad " + node.op.name());
 
   for (const auto& result : signature->results) {
     Type type{dtype ? *dtype : operands.front().dtype, signature->shape_of(result.dims)};
@@ -79,11 +80,11 @@ std::vector<Rewriter::Value> Rewriter::append(Node node, const Args& args, std::
   return results;
 }
 
-std::vector<Rewriter::Value> Rewriter::call_all(const std::string& op, const Args& args, std::optional<DType> dtype) {
+std::vector<Rewriter::Value> Rewriter::call_all(const Op& op, const Args& args, std::optional<DType> dtype) {
   return append(Node{op}, args, dtype);
 }
 
-Rewriter::Value Rewriter::call(const std::string& op, const Args& args, std::optional<DType> dtype) {
+Rewriter::Value Rewriter::call(const Op& op, const Args& args, std::optional<DType> dtype) {
   return call_all(op, args, dtype).front();
 }
 
@@ -104,12 +105,12 @@ std::vector<Rewriter::Value> Rewriter::call_again(const Args& changes, std::opti
 
 Rewriter::Value Rewriter::convert(Value self, DType dtype) {
   if (!self || type_of(self).dtype == dtype) return self;
-  return call(ops::kConvert, {{"self", self}, {"dtype", static_cast<int64_t>(dtype)}, {"order", type_of(self).order}},
-              dtype);
+  return call(OpKind::kConvert,
+              {{"self", self}, {"dtype", static_cast<int64_t>(dtype)}, {"order", type_of(self).order}}, dtype);
 }
 
 Rewriter::Value Rewriter::reshape(Value self, const Shape& shape) {
-  return type_of(self).shape == shape ? self : call(ops::kReshape, {{"self", self}, {"shape", shape}});
+  return type_of(self).shape == shape ? self : call(OpKind::kReshape, {{"self", self}, {"shape", shape}});
 }
 
 void Rewriter::replace(int result, Value value) {
@@ -117,18 +118,18 @@ void Rewriter::replace(int result, Value value) {
   const Type type = result_type(result);
   value = convert(value, type.dtype);
   if (type_of(value).shape != type.shape)
-    throw std::logic_error("tutti: the rewrite of " + node().op + " changed a shape");
+    throw std::logic_error("tutti: the rewrite of " + node().op.name() + " changed a shape");
   graph_.values[value.id] = type;
   replacements_.emplace_back(node().outputs[result], value.id);
 }
 
 std::vector<ValueId> append_rewritten(Graph& graph, Node node) {
   std::vector<ValueId> results = node.outputs;
-  const Rule* rule = find_rule(node.op);
+  const Rule* rule = find_rule(node.op.name());
   if (rule != nullptr && rule->rewrite != nullptr) {
     const std::vector<Type> operands = graph.types_of(node.inputs);
     const auto signature = signature_in(graph, node);
-    if (signature && std::ranges::count(signature->factors, Split::kRewritten, &Factor::split) > 0) {
+    if (signature && std::ranges::count(signature->factors, Splittable::kRewritten, &Factor::split) > 0) {
       Rewriter rewriter(graph, node, operands);
       rule->rewrite(rewriter);
       for (const auto& [old_value, new_value] : rewriter.replacements())
@@ -155,7 +156,7 @@ Graph rewritten_for_fusing(Graph graph, bool with_16_bits) {
     // A rewrite has more nodes, which a shorter pass doesn't repay.
     constexpr int64_t kLeastElements = int64_t{1} << 16;
     if (node.inputs.empty() || whole.values[node.inputs.front()].numel() < kLeastElements) return false;
-    const Rule* rule = find_rule(node.op);
+    const Rule* rule = find_rule(node.op.name());
     const DType dtype = whole.values[node.inputs.front()].dtype;
     return rule != nullptr && rule->rewrite_fuses && (with_16_bits ? widened(dtype) : dtype) == DType::kFloat;
   };

@@ -1,5 +1,5 @@
-// The pen with which a rule replaces an op that mixes a reduction with something else by a local part, a combine and
-// a finish. The combine is implied: it happens wherever a partial result is read.
+// The builder of a rewrite. An op that mixes a reduction with other work becomes a local part, a reduction across
+// devices, and a final part. That reduction is implied: it happens wherever a partial result is read.
 #pragma once
 
 #include <initializer_list>
@@ -37,8 +37,8 @@ class Rewriter : public CallView {
   Type result_type(int result) const { return graph_.values[node().outputs[result]]; }
 
   /// Appends a call of an op that has a rule. Its results have `dtype`, by default that of its first tensor.
-  std::vector<Value> call_all(const std::string& op, const Args& args, std::optional<DType> dtype = std::nullopt);
-  Value call(const std::string& op, const Args& args, std::optional<DType> dtype = std::nullopt);
+  std::vector<Value> call_all(const Op& op, const Args& args, std::optional<DType> dtype = std::nullopt);
+  Value call(const Op& op, const Args& args, std::optional<DType> dtype = std::nullopt);
 
   /// Calls the node's own op with some arguments changed.
   std::vector<Value> call_again(const Args& changes, std::optional<DType> dtype = std::nullopt);

@@ -15,29 +15,29 @@ Shape Signature::shape_of(const Dims& dims) const {
   return shape;
 }
 
-std::optional<Axis> Signature::axis_of(const Dims& dims, const Cut& cut) const {
+std::optional<Split> Signature::split_of(const Dims& dims, const ShardDim& shard_dim) const {
   int64_t outer = 1;
-  for (const int factor : dims[cut.dim]) {
+  for (const int factor : dims[shard_dim.dim]) {
     const int64_t size = factors[factor].size;
-    if (size == 0 || cut.outer % outer != 0) break;
-    const int64_t within = cut.outer / outer;
-    if (size % (within * cut.size) == 0) {
-      if (factors[factor].split != Split::kAny) break;
-      return Axis{factor, within, cut.size, size / (within * cut.size)};
+    if (size == 0 || shard_dim.outer % outer != 0) break;
+    const int64_t within = shard_dim.outer / outer;
+    if (size % (within * shard_dim.size) == 0) {
+      if (factors[factor].split != Splittable::kAny) break;
+      return Split{factor, within, shard_dim.size, size / (within * shard_dim.size)};
     }
     outer *= size;
   }
   return std::nullopt;
 }
 
-std::optional<Cut> Signature::cut_of(const Dims& dims, const Axis& axis) const {
+std::optional<ShardDim> Signature::shard_dim_of(const Dims& dims, const Split& split) const {
   for (int dim = 0; dim < std::ssize(dims); ++dim) {
     int64_t outer = 1;
     for (const int factor : dims[dim]) {
-      if (factor == axis.factor) {
-        outer *= axis.outer;
+      if (factor == split.factor) {
+        outer *= split.outer;
         if (outer == 0) return std::nullopt;
-        return Cut{dim, outer, axis.size, size_of(dims[dim]) / (outer * axis.size)};
+        return ShardDim{dim, outer, split.size, size_of(dims[dim]) / (outer * split.size)};
       }
       outer *= factors[factor].size;
     }

@@ -20,8 +20,8 @@ std::vector<std::string> full_names(std::string_view names) {
 
 /// The node's loop, and whether that is elementwise.
 std::optional<std::pair<Loop, bool>> write_loop(const Graph& graph, const Node& node) {
-  const Rule* rule = find_rule(node.op);
-  if (rule == nullptr || rule->formula == nullptr || node.work == Work::kUnruled) return std::nullopt;
+  const Rule* rule = find_rule(node.op.name());
+  if (rule == nullptr || rule->formula == nullptr || node.work == Work::kFallback) return std::nullopt;
   const std::vector<Type> operands = graph.types_of(node.inputs);
   std::vector<std::optional<Type>> results;
   results.reserve(node.outputs.size());
@@ -75,18 +75,18 @@ const Rule* find_rule(const std::string& op) {
 }
 
 bool may_fail_on_data(const Node& node) {
-  const Rule* rule = node.work == Work::kNone ? nullptr : find_rule(node.op);
-  return node.work == Work::kUnruled || node.op == ops::kGuard ||
+  const Rule* rule = node.work == Work::kNone ? nullptr : find_rule(node.op.name());
+  return node.work == Work::kFallback || node.op == OpKind::kGuard ||
          (rule != nullptr && rule->fallible && node.find("guarded") == nullptr);
 }
 
 std::optional<Signature> signature_of(const Node& node, std::span<const Type> operands) {
-  const Rule* rule = find_rule(node.op);
+  const Rule* rule = find_rule(node.op.name());
   if (rule == nullptr) return std::nullopt;
   try {
-    Sketch sketch(node, operands);
-    rule->sketch(sketch);
-    Signature signature = std::move(sketch).finish();
+    RuleBuilder builder(node, operands);
+    rule->describe(builder);
+    Signature signature = std::move(builder).finish();
     if (rule->view) {
       signature.flops = 0;
       signature.work = Work::kNone;

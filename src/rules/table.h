@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "rules/rewriter.h"
+#include "rules/rule_builder.h"
 #include "rules/signature.h"
-#include "rules/sketch.h"
 #include "rules/terms.h"
 
 namespace tutti {
@@ -31,10 +31,10 @@ enum class WideSums : uint8_t {
 /// Everything that tutti knows about one op. A rule is for the functional form; in-place and `out=` calls use it too.
 ///
 /// A rule states shapes and must check all that depends on the size of a splittable factor. Dtypes, strides and the
-/// remaining checks come from the stock kernel, which the recorder tries once on the op's smallest piece.
+/// remaining checks come from the stock kernel, which the recorder tries once on the op's smallest shard.
 struct Rule {
-  void (*sketch)(Sketch&) = nullptr;
-  /// Needed if the sketch marks a factor `kRewritten`.
+  void (*describe)(RuleBuilder&) = nullptr;
+  /// Needed if `describe` marks a factor `kRewritten`.
   void (*rewrite)(Rewriter&) = nullptr;
   /// The op as a loop, so that it can be fused.
   Terms::Expr (*formula)(Terms&) = nullptr;
@@ -48,8 +48,8 @@ struct Rule {
   bool channels_last = false;
   /// It may fail on the values it is given, such as an index. Parameters aren't overwritten until it has run.
   bool fallible = false;
-  /// A piece must know where in the result it lies, and is told in the argument `window`: the elements in one index
-  /// of the cut factor, that factor's size, and the piece's first index and length on it.
+  /// A shard must know where in the result it lies, and is told in the argument `window`: the elements in one index
+  /// of the split factor, that factor's size, and the shard's first index and length on it.
   bool positional = false;
   /// Its `output_mask` may ask for the first result and for the others in two calls, at no extra cost.
   bool separable = false;

@@ -1,15 +1,15 @@
-// The pen with which a rule writes its op as a loop, so that it can be fused with its neighbours.
+// The builder with which a rule writes its op as a loop, so that it can be fused with its neighbours.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "graph/loop.h"
+#include "ir/loop.h"
 #include "rules/call_view.h"
 
 namespace tutti {
 
-/// By default the loop runs over the first result, and operands are rounded to its dtype. Like a sketch, a formula
+/// By default the loop runs over the first result, and operands are rounded to its dtype. Like `describe`, a formula
 /// declines what it doesn't cover.
 class Terms : public CallView {
  public:

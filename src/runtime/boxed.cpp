@@ -140,7 +140,7 @@ std::vector<at::Tensor> call_purely(const c10::OperatorHandle& op, std::span<con
   return outputs;
 }
 
-BoxedCall::BoxedCall(const Node& node) : op_(find_op(node.op)), written_(written_arguments(op_.schema())) {
+BoxedCall::BoxedCall(const Node& node) : op_(find_op(node.op.name())), written_(written_arguments(op_.schema())) {
   for (const c10::Argument& argument : op_.schema().arguments()) {
     const auto given = std::ranges::find(node.args, argument.name(), &Arg::name);
     if (given == node.args.end()) {

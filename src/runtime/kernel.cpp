@@ -8,10 +8,11 @@
 #include "devices/cpu_kernels.h"
 #include "devices/link.h"
 #include "rules/table.h"
-#include "runtime/accelerator/lowering.h"
 #include "runtime/boxed.h"
-#include "runtime/cpu_lowering.h"
+#include "runtime/comm/bucket_kernels.h"
+#include "runtime/cpu/lowering.h"
 #include "runtime/generated/generated_kernel.h"
+#include "runtime/gpu/lowering.h"
 #include "runtime/tensors.h"
 
 namespace tutti {
@@ -77,6 +78,16 @@ Kernel unary(Function function) {
   return [function](const Frame& frame) { frame.outputs[0] = function(frame.inputs[0]); };
 }
 
+/// Only bytes cross a link.
+Kernel send_kernel(const Graph& program, const Node& node) {
+  const Ints* order = node.find("in_order") != nullptr ? &program.values[node.outputs.front()].order : nullptr;
+  return unary([order](const at::Tensor& self) {
+    const at::Tensor plain = self.is_conj() || self.is_neg() ? self.clone() : self;
+    if (order != nullptr) return in_order(plain, *order);
+    return plain.is_non_overlapping_and_dense() ? plain : plain.clone();
+  });
+}
+
 }  // namespace
 
 void Frame::check_later(const at::Tensor& evidence, std::function<std::string(const at::Tensor&)> judge) const {
@@ -85,7 +96,7 @@ void Frame::check_later(const at::Tensor& evidence, std::function<std::string(co
 }
 
 Kernel dispatched_kernel(const Graph& program, const Node& node, bool any_strides) {
-  const Rule* rule = find_rule(node.op);
+  const Rule* rule = find_rule(node.op.name());
   any_strides = any_strides || (rule != nullptr && rule->any_strides);
   return [&program, &node, any_strides, call = BoxedCall(node)](const Frame& frame) {
     for (size_t i = 0; i < frame.inputs.size() && !any_strides; ++i) {
@@ -128,36 +139,53 @@ Kernel stock_kernel(const Graph& program, const Node& node) {
   };
 }
 
-Kernel kernel_for(const Graph& program, const Node& node, const Machine& machine) {
-  if (node.op == ops::kTransfer || node.op == ops::kRelease || node.op == ops::kCommit) return {};
-  // These may return their operand's memory, or write to it, which no op of the dispatcher is allowed to.
-  if (node.op == ops::kPermute) {
-    return unary([&dims = arg<Ints>(node, "dims")](const at::Tensor& self) { return self.permute(dims); });
+Kernel kernel_for(const Graph& program, const Node& node, const Cluster& cluster) {
+  switch (node.op.kind()) {
+    case OpKind::kTransfer:
+    case OpKind::kCollective:
+    case OpKind::kRelease:
+    case OpKind::kCommit:
+      return {};
+    // These may return their operand's memory, or write to it, which no op of the dispatcher is allowed to.
+    case OpKind::kPermute:
+      return unary([&dims = arg<Ints>(node, "dims")](const at::Tensor& self) { return self.permute(dims); });
+    case OpKind::kReshape:
+      return [&shape = arg<Ints>(node, "shape")](const Frame& frame) { reshape(shape, frame); };
+    case OpKind::kExpand:
+      return unary([&size = arg<Ints>(node, "size")](const at::Tensor& self) { return self.expand(size); });
+    case OpKind::kNarrow:
+      return unary(
+          [shard_dim = shard_dim_of(node), begin = arg<int64_t>(node, "begin"),
+           end = arg<int64_t>(node, "end")](const at::Tensor& self) { return narrow(self, shard_dim, begin, end); });
+    case OpKind::kConcat:
+      return [shard_dim = shard_dim_of(node), may_view = cluster.shared_memory](const Frame& frame) {
+        frame.outputs[0] = concat({frame.inputs.data(), frame.inputs.size()}, shard_dim, may_view);
+      };
+    case OpKind::kSend:
+      return send_kernel(program, node);
+    case OpKind::kSlice:
+      return [&node](const Frame& frame) { frame.outputs[0] = window_of(node, frame.inputs[0], frame.numbers); };
+    case OpKind::kScatter:
+      return [&node](const Frame& frame) { scatter(node, frame); };
+    case OpKind::kPack:
+      return pack_kernel(program, node);
+    case OpKind::kUnpack:
+      return unpack_kernel(program, node);
+    case OpKind::kGenerated:
+      return generated_kernel(program, node, cluster.devices[node.device].kernels);
+    case OpKind::kOperator:
+    case OpKind::kGatherStrided:
+    case OpKind::kScatterStrided:
+    case OpKind::kBitcast:
+    case OpKind::kConvert:
+    case OpKind::kFull:
+    case OpKind::kFused:
+    case OpKind::kChain:
+    case OpKind::kGuard:
+      break;
   }
-  if (node.op == ops::kReshape)
-    return [&shape = arg<Ints>(node, "shape")](const Frame& frame) { reshape(shape, frame); };
-  if (node.op == ops::kExpand) {
-    return unary([&size = arg<Ints>(node, "size")](const at::Tensor& self) { return self.expand(size); });
-  }
-  if (node.op == ops::kTake) {
-    return unary([cut = cut_of(node), begin = arg<int64_t>(node, "begin"),
-                  end = arg<int64_t>(node, "end")](const at::Tensor& self) { return take(self, cut, begin, end); });
-  }
-  if (node.op == ops::kJoin) {
-    return [cut = cut_of(node), may_view = machine.shared_memory](const Frame& frame) {
-      frame.outputs[0] = join({frame.inputs.data(), frame.inputs.size()}, cut, may_view);
-    };
-  }
-  if (node.op == ops::kPack) {
-    return unary([](const at::Tensor& self) { return self.is_non_overlapping_and_dense() ? self : self.clone(); });
-  }
-  if (node.op == ops::kSlice) {
-    return [&node](const Frame& frame) { frame.outputs[0] = window_of(node, frame.inputs[0], frame.numbers); };
-  }
-  if (node.op == ops::kScatter) return [&node](const Frame& frame) { scatter(node, frame); };
-  if (node.op == ops::kGenerated) return generated_kernel(program, node, machine.devices[node.device].kernels);
-  return machine.devices[node.device].accelerator ? accelerator_kernel(program, node)
-                                                  : cpu_kernel(program, node, machine);
+  return cluster.devices[node.device].accelerator ? accelerator_kernel(program, node)
+                                                  : cpu_kernel(program, node, cluster);
 }
 
 }  // namespace tutti

@@ -4,10 +4,10 @@
 #include <functional>
 #include <span>
 
-#include "cluster/machine.h"
+#include "cluster/cluster.h"
 #include "devices/device.h"
-#include "graph/graph.h"
-#include "runtime/checks.h"
+#include "ir/graph.h"
+#include "runtime/exec/checks.h"
 
 namespace tutti {
 
@@ -55,8 +55,8 @@ struct Frame {
 /// May be called from any thread. The program that it was made from must outlive it.
 using Kernel = std::function<void(const Frame&)>;
 
-/// Empty for a transfer, a release or a commit, which the run does itself.
-Kernel kernel_for(const Graph& program, const Node& node, const Machine& machine);
+/// Empty for a copy, a release or a commit, which the run does itself.
+Kernel kernel_for(const Graph& program, const Node& node, const Cluster& cluster);
 
 /// The node's op by way of the dispatcher, on whichever device its operands are. It throws unless the results have
 /// their recorded types. Operands are first brought into their recorded order, unless it or its rule says

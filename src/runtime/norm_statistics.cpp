@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "graph/type.h"
+#include "ir/type.h"
 
 namespace tutti {
 namespace {

@@ -5,10 +5,10 @@
 #include <iostream>
 #include <utility>
 
+#include "distributed/wire/validate.h"
 #include "observe/explain.h"
 #include "observe/journal.h"
 #include "tutti/error.h"
-#include "wire/vet.h"
 
 namespace tutti {
 namespace {
@@ -39,8 +39,8 @@ void Planned::count(Stats& stats) const {
   stats.plan_seconds += seconds;
 }
 
-PlanCache::PlanCache(Machine machine)
-    : machine_(std::move(machine)), programs_(kCachedNodesPerDevice * machine_.size()), headroom_(machine_.size()) {}
+PlanCache::PlanCache(Cluster cluster)
+    : cluster_(std::move(cluster)), programs_(kCachedNodesPerDevice * cluster_.size()), headroom_(cluster_.size()) {}
 
 std::vector<int64_t> PlanCache::with_headroom(std::span<const int64_t> held) const {
   std::vector<int64_t> reserved = headroom_;
@@ -54,25 +54,25 @@ Planned PlanCache::build(const std::shared_ptr<PlanRequest>& request, std::span<
   request->problem.held.assign(reserved.begin(), reserved.end());
   const int64_t searches_before = planner_.searches();
   Plan plan = planner_.plan(request->problem, request->debug >= 3 ? stage_printer() : StageObserver());
-  auto program = std::make_shared<const Program>(std::move(plan), machine_, 0, request);
+  auto program = std::make_shared<const Program>(std::move(plan), cluster_, 0, request);
   // A worker that refused it would end the pool, whereas this fails only the one step.
-  if (machine_.ranks() > 1) wire::vet(program->plan, machine_);
+  if (cluster_.ranks() > 1) wire::validate(program->plan, cluster_);
   const bool searched = planner_.searches() > searches_before;
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   journal().planned(seconds);
   if (request->debug >= 1) {
     std::cerr << "tutti: new plan for " << request->problem.graph.nodes.size() << " nodes, because "
               << (searched ? "no graph so far had this structure" : why) << '\n'
-              << explain(program->plan, machine_) << to_text(program->plan.program);
+              << explain(program->plan, cluster_) << to_text(program->plan.program);
   }
   return {.program = std::move(program), .is_new = true, .searched = searched, .seconds = seconds};
 }
 
 void PlanCache::keep(const Key& key, const std::shared_ptr<const Program>& program, std::span<const int64_t> held) {
-  const size_t capacity = kCachedNodesPerDevice * machine_.size();
+  const size_t capacity = kCachedNodesPerDevice * cluster_.size();
   programs_.erase(key);
   programs_.insert(
-      key, {program, !fits(machine_, program->plan, with_headroom(held))},
+      key, {program, !fits(cluster_, program->plan, with_headroom(held))},
       std::clamp(program->plan.program.nodes.size(), capacity / kMostCachedPlans, capacity / kFewestCachedPlans));
 }
 
@@ -81,15 +81,17 @@ Planned PlanCache::program_for(const Key& key, const Config& config, std::span<c
   const std::scoped_lock lock(mutex_);
   const std::vector<int64_t> reserved = with_headroom(held);
   const Entry* cached = programs_.find(key);
-  if (cached != nullptr && fits(machine_, cached->program->plan, cached->is_tight ? held : std::span(reserved)))
+  if (cached != nullptr && fits(cluster_, cached->program->plan, cached->is_tight ? held : std::span(reserved)))
     return {cached->program};
-  const char* why = cached != nullptr ? "the last one no longer fits" : "no graph so far had these shapes and layouts";
+  const char* why =
+      cached != nullptr ? "the last one no longer fits" : "no graph so far had these shapes and shardings";
 
   const std::shared_ptr<PlanRequest> request = describe();
   request->key = key;
   request->debug = config.debug;
-  request->problem.machine = machine_;
+  request->problem.cluster = cluster_;
   request->problem.strategy = config.strategy;
+  request->problem.mesh = config.mesh;
   Planned planned;
   try {
     planned = build(request, reserved, why);
@@ -112,18 +114,18 @@ Planned PlanCache::smaller_than(const Program& failed, std::span<const int64_t> 
   // A run that was queued behind another which failed finds that one's new plan.
   if (const Entry* cached = programs_.find(failed.request->key)) {
     const auto is_smaller = [&](int device) { return peak_on(*cached->program, device) < peak_on(failed, device); };
-    if (std::ranges::all_of(devices, is_smaller) && fits(machine_, cached->program->plan, held))
+    if (std::ranges::all_of(devices, is_smaller) && fits(cluster_, cached->program->plan, held))
       return {cached->program};
   }
   std::vector<int64_t> taken(held.begin(), held.end());
-  taken.resize(machine_.size());
+  taken.resize(cluster_.size());
   const auto request = std::make_shared<PlanRequest>(*failed.request);
   for (const bool retreats : {true, false}) {
     std::vector<int64_t> reserved = retreats ? with_headroom(taken) : taken;
     for (const int device : devices) {
       const int64_t peak = peak_on(failed, device);
       const int64_t allowed = peak - 1 - (retreats ? (peak + taken[device]) / kRetreatShare : 0);
-      reserved[device] = std::max(reserved[device], machine_.devices[device].memory - allowed);
+      reserved[device] = std::max(reserved[device], cluster_.devices[device].memory - allowed);
     }
     try {
       Planned planned = build(request, reserved, "the last one ran out of memory");
@@ -131,7 +133,7 @@ Planned PlanCache::smaller_than(const Program& failed, std::span<const int64_t> 
         // Gaps don't take half of a device. That was one kernel's workspace or another process, which says little
         // about other graphs.
         const int64_t wanted = reserved[device] - taken[device];
-        if (wanted <= machine_.devices[device].memory / 2) headroom_[device] = std::max(headroom_[device], wanted);
+        if (wanted <= cluster_.devices[device].memory / 2) headroom_[device] = std::max(headroom_[device], wanted);
       }
       keep(request->key, planned.program, held);
       return planned;

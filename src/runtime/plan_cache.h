@@ -8,9 +8,9 @@
 #include <span>
 #include <vector>
 
-#include "graph/key.h"
+#include "ir/key.h"
 #include "plan/search/planner.h"
-#include "runtime/program.h"
+#include "runtime/exec/program.h"
 #include "tutti/stats.h"
 
 namespace tutti {
@@ -31,7 +31,7 @@ struct Planned {
 /// Any thread may call anything.
 class PlanCache {
  public:
-  explicit PlanCache(Machine machine);
+  explicit PlanCache(Cluster cluster);
 
   /// See `Pool::program_for`.
   Planned program_for(const Key& key, const Config& config, std::span<const int64_t> held,
@@ -55,7 +55,7 @@ class PlanCache {
   Planned build(const std::shared_ptr<PlanRequest>& request, std::span<const int64_t> reserved, const char* why);
   void keep(const Key& key, const std::shared_ptr<const Program>& program, std::span<const int64_t> held);
 
-  const Machine machine_;
+  const Cluster cluster_;
   std::mutex mutex_;
   Planner planner_;
   LruCache<Entry> programs_;

@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <map>
 
-#include "devices/remote/workers.h"
+#include "distributed/transport/workers.h"
+#include "runtime/exec/waiting.h"
 #include "runtime/tensors.h"
-#include "runtime/waiting.h"
 
 namespace tutti {
 namespace {
@@ -27,19 +27,19 @@ void wait_for_starts() {
   for (int slice = 0; slice < kMostSlices && starts_under_way > 0; ++slice) std::this_thread::sleep_for(kWaitSlice);
 }
 
-auto patience_of(double timeout) {
-  return [timeout](const Fence& fence, const std::string& device) {
-    if (fence.passed()) return;
-    wait_patiently(
-        timeout, [&] { return fence.wait(kWaitSlice.count()) ? Waited::kDone : Waited::kNothing; },
+auto wait_at_most(double timeout) {
+  return [timeout](const Event& event, const std::string& device) {
+    if (event.passed()) return;
+    wait_with_timeout(
+        timeout, [&] { return event.wait(kWaitSlice.count()) ? Waited::kDone : Waited::kNothing; },
         [&] { return " what is stuck is a copy from " + device + " to the host."; });
   };
 }
 
-bool is_computed(const Resident& resident) {
+bool is_computed(const DistributedBuffer& buffer) {
   constexpr double kMoment = 1e-4;
   try {
-    return std::ranges::all_of(resident.pending(), [](const Fence& fence) { return fence.wait(kMoment); });
+    return std::ranges::all_of(buffer.pending(), [](const Event& event) { return event.wait(kMoment); });
   } catch (const c10::Error&) {
     return false;
   }
@@ -63,7 +63,9 @@ PoolStart::PoolStart(const Config& config, const std::shared_ptr<Workers>& worke
     };
     try {
       const auto own = std::make_shared<Hardware>(config, note);
-      return workers ? workers->open(own, note) : own;
+      std::shared_ptr<Hardware> whole = workers ? workers->open(own, note) : own;
+      if (config.mesh) config.mesh->check_size(whole->size());
+      return whole;
     } catch (const c10::Error& error) {
       throw DeviceError("the pool could not start: " + message_of(error));
     }
@@ -84,7 +86,7 @@ std::shared_ptr<Hardware> PoolStart::wait() const {
     return std::exchange(seen, status_->doing) != status_->doing ? Waited::kProgress : Waited::kNothing;
   };
   try {
-    wait_patiently(timeout_, slice, [&] { return " the pool is " + seen + "."; });
+    wait_with_timeout(timeout_, slice, [&] { return " the pool is " + seen + "."; });
   } catch (...) {
     status_->given_up = true;
     [[maybe_unused]] static const int registered = std::atexit(wait_for_starts);
@@ -96,8 +98,8 @@ std::shared_ptr<Hardware> PoolStart::wait() const {
 Pool::Pool(std::shared_ptr<Hardware> hardware)
     : id_(next_pool_id()),
       hardware_(std::move(hardware)),
-      ledger_(std::make_shared<Ledger>(hardware_->size())),
-      plans_(std::make_shared<PlanCache>(hardware_->machine())),
+      memory_tracker_(std::make_shared<MemoryTracker>(hardware_->size())),
+      plans_(std::make_shared<PlanCache>(hardware_->cluster())),
       staging_(*hardware_),
       executor_(hardware_, plans_) {}
 
@@ -111,7 +113,7 @@ std::shared_ptr<const Program> Pool::program_for(const Key& key, const Config& c
 
 void Pool::on_host(c10::function_ref<void()> work) {
   const PlainDispatch plain;
-  hardware_->machine().shared_memory ? hardware_->device(0).visit(work) : work();
+  hardware_->cluster().shared_memory ? hardware_->device(0).visit(work) : work();
 }
 
 std::optional<StepRecord> Pool::last_step() const {
@@ -129,33 +131,33 @@ std::optional<StepRecord> Pool::last_step() const {
 void Pool::evacuate(double timeout, bool stuck) {
   const PlainDispatch plain;
   if (stuck) executor_.abandon();
-  const auto lose = [](Resident& resident, std::string cause) {
-    resident.fail(std::make_shared<const Failure>(Failure{std::move(cause), Failure::Kind::kDevice}));
+  const auto lose = [](DistributedBuffer& buffer, std::string cause) {
+    buffer.fail(std::make_shared<const Failure>(Failure{std::move(cause), Failure::Kind::kDevice}));
   };
   // A device that has not answered once is not waited for again.
   std::map<std::string, std::string> silent;
-  const auto patience = [&](const Fence& fence, const std::string& device) {
+  const auto wait_policy = [&](const Event& event, const std::string& device) {
     if (silent.contains(device)) throw DeviceError(silent[device]);
     try {
-      patience_of(timeout)(fence, device);
+      wait_at_most(timeout)(event, device);
     } catch (const DeviceError& error) {
       silent[device] = message_of(error);
       throw;
     }
   };
-  for (const auto& resident : ledger_->residents()) {
+  for (const auto& buffer : memory_tracker_->buffers()) {
     try {
-      if (!resident->ready() || (stuck && !is_computed(*resident))) {
-        if (stuck) lose(*resident, "its pool had stalled, and was left for another.");
-      } else if (!resident->failure()) {
-        resident->move_to_host(patience);
+      if (!buffer->ready() || (stuck && !is_computed(*buffer))) {
+        if (stuck) lose(*buffer, "its pool had stalled, and was left for another.");
+      } else if (!buffer->failure()) {
+        buffer->move_to_host(wait_policy);
       }
     } catch (const DeviceError& error) {
-      lose(*resident, message_of(error));
+      lose(*buffer, message_of(error));
     }
   }
 }
 
-at::Tensor read_whole(Resident& resident, double timeout) { return resident.whole(patience_of(timeout)); }
+at::Tensor read_whole(DistributedBuffer& buffer, double timeout) { return buffer.whole(wait_at_most(timeout)); }
 
 }  // namespace tutti

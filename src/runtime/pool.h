@@ -4,10 +4,10 @@
 #include <future>
 #include <memory>
 
-#include "runtime/executor.h"
-#include "runtime/ledger.h"
+#include "runtime/exec/executor.h"
+#include "runtime/exec/memory_tracker.h"
+#include "runtime/exec/staging.h"
 #include "runtime/plan_cache.h"
-#include "runtime/staging.h"
 
 namespace tutti {
 
@@ -38,7 +38,7 @@ class Pool {
   uint64_t id() const { return id_; }
   Hardware& hardware() const { return *hardware_; }
   Executor& executor() { return executor_; }
-  Ledger& ledger() const { return *ledger_; }
+  MemoryTracker& memory_tracker() const { return *memory_tracker_; }
   Staging& staging() { return staging_; }
 
   /// The cached program for `key`, if that fits beside the bytes `held` on each device, or else a new one for the
@@ -60,14 +60,14 @@ class Pool {
  private:
   const uint64_t id_;
   std::shared_ptr<Hardware> hardware_;
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<MemoryTracker> memory_tracker_;
   /// Shared with the workers, which plan again what runs out of memory.
   std::shared_ptr<PlanCache> plans_;
   Staging staging_;
   Executor executor_;
 };
 
-/// The whole of a value on the host, as `Resident::whole` gives it, for a user's thread.
-at::Tensor read_whole(Resident& resident, double timeout);
+/// The whole of a value on the host, as `DistributedBuffer::whole` gives it, for a user's thread.
+at::Tensor read_whole(DistributedBuffer& buffer, double timeout);
 
 }  // namespace tutti

@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_strided.h>
-#include "graph/view.h"
+#include "ir/view.h"
 
 namespace tutti {
 
@@ -52,43 +52,43 @@ at::Tensor in_order(const at::Tensor& tensor, std::span<const int64_t> order) {
   return already ? tensor : copy_in_order(tensor, order, tensor.scalar_type());
 }
 
-at::Tensor take(const at::Tensor& whole, const Cut& cut, int64_t begin, int64_t end) {
-  const int64_t start = begin * cut.inner;
-  const int64_t length = (end - begin) * cut.inner;
-  if (cut.outer == 1) return whole.narrow(cut.dim, start, length);
-  return whole.unflatten(cut.dim, {cut.outer, cut.size * cut.inner})
-      .narrow(cut.dim + 1, start, length)
-      .flatten(cut.dim, cut.dim + 1);
+at::Tensor narrow(const at::Tensor& whole, const ShardDim& shard_dim, int64_t begin, int64_t end) {
+  const int64_t start = begin * shard_dim.inner;
+  const int64_t length = (end - begin) * shard_dim.inner;
+  if (shard_dim.outer == 1) return whole.narrow(shard_dim.dim, start, length);
+  return whole.unflatten(shard_dim.dim, {shard_dim.outer, shard_dim.size * shard_dim.inner})
+      .narrow(shard_dim.dim + 1, start, length)
+      .flatten(shard_dim.dim, shard_dim.dim + 1);
 }
 
-at::Tensor join_in_place(at::TensorList pieces, const Cut& cut) {
-  const at::Tensor& first = pieces.front();
-  if (pieces.size() == 1) return first;
+at::Tensor concat_in_place(at::TensorList shards, const ShardDim& shard_dim) {
+  const at::Tensor& first = shards.front();
+  if (shards.size() == 1) return first;
   Ints sizes = first.sizes().vec();
   Ints strides = first.strides().vec();
-  // A piece of length 1 has any stride, so the distance between pieces is what tells.
-  strides[cut.dim] = (pieces[1].storage_offset() - first.storage_offset()) / sizes[cut.dim];
-  if (cut.outer != 1 || strides[cut.dim] <= 0) return {};
-  sizes[cut.dim] = 0;
-  for (const at::Tensor& piece : pieces) {
-    if (!piece.is_alias_of(first) || !has_strides(piece, strides) ||
-        piece.storage_offset() != first.storage_offset() + sizes[cut.dim] * strides[cut.dim]) {
+  // A shard of length 1 has any stride, so the distance between shards is what tells.
+  strides[shard_dim.dim] = (shards[1].storage_offset() - first.storage_offset()) / sizes[shard_dim.dim];
+  if (shard_dim.outer != 1 || strides[shard_dim.dim] <= 0) return {};
+  sizes[shard_dim.dim] = 0;
+  for (const at::Tensor& shard : shards) {
+    if (!shard.is_alias_of(first) || !has_strides(shard, strides) ||
+        shard.storage_offset() != first.storage_offset() + sizes[shard_dim.dim] * strides[shard_dim.dim]) {
       return {};
     }
-    sizes[cut.dim] += piece.size(cut.dim);
+    sizes[shard_dim.dim] += shard.size(shard_dim.dim);
   }
   return first.as_strided(sizes, strides);
 }
 
-at::Tensor join(at::TensorList pieces, const Cut& cut, bool may_view) {
-  if (at::Tensor whole = may_view ? join_in_place(pieces, cut) : at::Tensor(); whole.defined()) return whole;
-  // In the pieces' own order of dimensions, which is what later views and kernels expect.
-  const Ints order = type_of(pieces.front()).order;
-  const int64_t dim = order.empty() ? cut.dim : inverse(order)[cut.dim];
+at::Tensor concat(at::TensorList shards, const ShardDim& shard_dim, bool may_view) {
+  if (at::Tensor whole = may_view ? concat_in_place(shards, shard_dim) : at::Tensor(); whole.defined()) return whole;
+  // In the shards' own order of dimensions, which is what later views and kernels expect.
+  const Ints order = type_of(shards.front()).order;
+  const int64_t dim = order.empty() ? shard_dim.dim : inverse(order)[shard_dim.dim];
   std::vector<at::Tensor> blocks;
-  for (const at::Tensor& piece : pieces) {
-    blocks.push_back(
-        (order.empty() ? piece : piece.permute(order)).unflatten(dim, {cut.outer, piece.size(cut.dim) / cut.outer}));
+  for (const at::Tensor& shard : shards) {
+    blocks.push_back((order.empty() ? shard : shard.permute(order))
+                         .unflatten(dim, {shard_dim.outer, shard.size(shard_dim.dim) / shard_dim.outer}));
   }
   const at::Tensor whole = at::cat(blocks, dim + 1).flatten(dim, dim + 1);
   return order.empty() ? whole : whole.permute(inverse(order));

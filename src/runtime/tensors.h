@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "graph/graph.h"
-#include "graph/layout.h"
+#include "ir/graph.h"
+#include "ir/sharding.h"
 
 namespace tutti {
 
@@ -30,14 +30,14 @@ at::Tensor copy_in_order(const at::Tensor& tensor, std::span<const int64_t> orde
 /// The tensor itself if it is dense with its dimensions in `order`, else such a copy.
 at::Tensor in_order(const at::Tensor& tensor, std::span<const int64_t> order);
 
-/// A range on a cut. It is a view unless it is not contiguous along the cut's dimension.
-at::Tensor take(const at::Tensor& whole, const Cut& cut, int64_t begin, int64_t end);
+/// A shard. It is a view unless it has gaps along its dimension.
+at::Tensor narrow(const at::Tensor& whole, const ShardDim& shard_dim, int64_t begin, int64_t end);
 
-/// The whole as a view, if the pieces lie side by side in one buffer. Undefined otherwise.
-at::Tensor join_in_place(at::TensorList pieces, const Cut& cut);
+/// The whole as a view, if the shards lie side by side in one buffer. Undefined otherwise.
+at::Tensor concat_in_place(at::TensorList shards, const ShardDim& shard_dim);
 
 /// With `may_view`, that view if there is one, and otherwise a copy.
-at::Tensor join(at::TensorList pieces, const Cut& cut, bool may_view);
+at::Tensor concat(at::TensorList shards, const ShardDim& shard_dim, bool may_view);
 
 /// While one lives, its thread's ATen calls go straight to kernels: past autograd, autocast and any Python mode.
 class PlainDispatch {

@@ -187,7 +187,7 @@ class Problem {
     return all.masked_fill_(at::ones({query.size(2), key.size(2)}, at::kBool).triu_(shift + 1), -INFINITY);
   }
 
-  /// The factor of each weight. Nothing is known of cuDNN's draws, so here no offset gives a piece of its mask.
+  /// The factor of each weight. Nothing is known of cuDNN's draws, so here no offset gives a shard of its mask.
   Tensor kept(PhiloxState state) const {
     if (dropout_ == 0) return at::ones({}, at::kFloat);
     const Tensor factors = at::empty(score_sizes(), at::kFloat);

@@ -6,6 +6,7 @@
 #include <c10/core/DeviceType.h>
 #include <c10/util/FunctionRef.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -49,6 +50,9 @@ class Driver {
   virtual void count_graph() = 0;
   /// Host memory that copies need not wait for.
   virtual c10::Allocator* pinned_allocator() = 0;
+
+  /// As `cudaMemcpyPeerAsync` on the current stream of the device `to`.
+  virtual void pull(std::span<std::byte> target, int to, const std::byte* source, int from) = 0;
 
   using Tensors = std::span<const at::Tensor>;
   /// One kernel, on the current stream of its tensors' device. `body` gets CPU tensors that have their memory.

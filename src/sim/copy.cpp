@@ -48,17 +48,7 @@ void order(c10::Stream first, c10::Stream then) {
 ///   destination  ──────┘        └──────
 void copy_between_devices(int to_device, Bytes to, int from_device, Bytes from) {
   order(current_stream(to_device), current_stream(from_device));
-  {
-    Work work(Work::Kind::kCopy, kOp, from_device, std::array{Use{from, false}, Use{to, true}});
-    const std::optional<LinkFault::Kind> fault = fault_of_link(from_device, to_device);
-    if (fault == LinkFault::Kind::kZeros) {
-      std::memset(to.data(), 0, to.size());
-    } else {
-      const bool is_cut = fault == LinkFault::Kind::kPartial && to.size() > kSmallCopyBytes;
-      std::memcpy(to.data(), from.data(), is_cut ? to.size() / 2 : to.size());
-    }
-    if (fault == LinkFault::Kind::kStall) work.stall();
-  }
+  copy_over_link(from_device, to_device, to, from_device, from);
   order(current_stream(from_device), current_stream(to_device));
 }
 
@@ -107,6 +97,18 @@ void transfer_staged(const Tensor& to, const Tensor& from, bool non_blocking) {
 }
 
 }  // namespace
+
+void copy_over_link(int on, int to_device, Bytes to, int from_device, Bytes from) {
+  Work work(Work::Kind::kCopy, kOp, on, std::array{Use{from, false}, Use{to, true}});
+  const std::optional<LinkFault::Kind> fault = fault_of_link(from_device, to_device);
+  if (fault == LinkFault::Kind::kZeros) {
+    std::memset(to.data(), 0, to.size());
+  } else {
+    const bool is_cut = fault == LinkFault::Kind::kPartial && to.size() > kSmallCopyBytes;
+    std::memcpy(to.data(), from.data(), is_cut ? to.size() / 2 : to.size());
+  }
+  if (fault == LinkFault::Kind::kStall) work.stall();
+}
 
 Tensor& copy_(Tensor& self, const Tensor& source, bool non_blocking) {
   for (const c10::Device device : {self.device(), source.device()}) {

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "sim/control.h"
+#include "sim/copy.h"
 #include "sim/kernel.h"
 #include "sim/memory.h"
 #include "sim/pinned.h"
@@ -24,6 +25,10 @@ class WorldDriver final : public Driver {
   }
   void count_graph() override { ++Locked()->graphs; }
   c10::Allocator* pinned_allocator() override { return sim::pinned_allocator(); }
+
+  void pull(Bytes target, int to, const std::byte* source, int from) override {
+    copy_over_link(to, to, target, from, {const_cast<std::byte*>(source), target.size()});
+  }
 
   void launch(std::string_view name, Tensors reads, Tensors writes,
               c10::function_ref<void(Tensors, Tensors)> body) override {

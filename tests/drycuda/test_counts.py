@@ -4,6 +4,7 @@ import functools
 import importlib
 import io
 import itertools
+import resource
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch import nn
 import drycuda
 import nvrtc
 from counting import ALL_JOBS, count_job, open_device
+from large_jobs import LARGE_JOBS
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "gpt2_for_cuda.py"
 GPT2_BYTES = 4 * 124.5e6
@@ -105,13 +107,49 @@ def count_convolutions(layers, normalised):
 
 
 def test_a_split_batch_norm_takes_at_most_three_kernels_each_way():
-    layers = 8
-    plain, normalised = (
-        drycuda.call(count_convolutions, layers, each, DRYCUDA_GPUS=4, TUTTI_STRATEGY="data") for each in (False, True)
-    )
+    def launches(layers, normalised):
+        return torch.tensor(drycuda.call(count_convolutions, layers, normalised, DRYCUDA_GPUS=4, TUTTI_STRATEGY="data"))
+
+    # All norms share the launches that count their batches and update their weights.
+    plain, normalised = (launches(8, each) - launches(4, each) for each in (False, True))
     # The ReLU has a kernel each way of its own, which the norm shares.
-    own = [ours - theirs + 2 * layers for ours, theirs in zip(normalised, plain, strict=True)]
-    assert min(own) > 0 and max(own) <= 2 * 3 * layers
+    own = (normalised - plain) / 4 + 2
+    assert own.min() > 0 and own.max() <= 2 * 3
+
+
+def count_on_eight(job):
+    counts = drycuda.call(count_job, job, "tutti", 2, DRYCUDA_GPUS=8, TUTTI_STRATEGY="data")
+    assert counts.gpus_used == 8
+    return counts
+
+
+def test_each_of_eight_gpus_makes_few_copies_and_event_calls_for_gpt2():
+    counts = count_on_eight("gpt2_as_usual")
+    assert counts.copies <= 200
+    assert counts.events <= 1000
+
+
+def test_each_of_eight_gpus_makes_at_most_twice_stocks_launches_for_resnet():
+    stock = drycuda.call(count_job, "resnet50", "cuda", 2)
+    assert count_on_eight("resnet50").launches <= 2 * stock.launches
+
+
+def train_llama_8b():
+    """The peak of the host's memory, and the bytes that went to the host."""
+    open_device("tutti")
+    job = LARGE_JOBS["llama_8b"]("tutti")
+    drycuda.reset()
+    for index in range(3):
+        job.step(*job.batch(index)).item()
+    assert "recomputing" not in importlib.import_module("tutti").explain().splitlines()[0]
+    downloaded = sum(counter.bytes for counter in drycuda.counters("d2h"))
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, downloaded
+
+
+def test_llama_8b_trains_on_eight_gpus_and_its_weights_never_visit_the_host():
+    resident, downloaded = drycuda.call(train_llama_8b, DRYCUDA_GPUS=8)
+    assert resident < 4 << 30
+    assert downloaded < 64 << 20
 
 
 def run_script(*arguments):

@@ -104,5 +104,5 @@ def a_late_event_passes_when_waited_for():
         a_late_event_passes_when_waited_for,
     ],
 )
-def test_that(check):
+def test_drycuda_counts_and_refuses_what_it_should(check):
     drycuda.call(check, DRYCUDA_GPUS=2, DRYCUDA_MEMORY="1G")

@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption("--scripts", type=int, default=400, help="how many random scripts with errors to check")
     parser.addoption("--faults", type=int, default=25, help="how many training runs to make with a random fault")
     parser.addoption("--all-machines", action="store_true", help="also run the long tests of several machines")
+    parser.addoption("--all-meshes", action="store_true", help="train every job on every mesh, and not on one each")
     parser.addoption("--kind", default="cpu", choices=["cpu", "sim", "cuda"], help="the kind of the pool's devices")
     parser.addoption("--compile-kernels", metavar="FOLDER", help="sim runs the text of generated kernels, kept there")
     parser.addoption("--size", type=int, default=3, help="the size of the pool, where a test doesn't choose one")

@@ -1,6 +1,8 @@
 """Helpers that hold tutti against stock PyTorch on the CPU."""
 
+import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -28,6 +30,14 @@ def devices(count):
     return f"{count}x{POOL.kind}"
 
 
+MESHES = ["data=2,tensor=2", "data=2,tensor=4", "pipeline=2,data=2,tensor=2"]
+
+
+def use_mesh(mesh, kind="sim"):
+    tutti.configure(devices=f"{math.prod(map(int, re.findall('[0-9]+', mesh)))}x{kind}", strategy=mesh)
+    tutti.reset_stats()
+
+
 def on_cpu(tree):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
 
@@ -47,17 +57,36 @@ def shares():
     return [each / sum(flops) for each in flops]
 
 
+def assert_work_matches_strategy():
+    """The strategy is the one asked for, or `single` if that had nothing to split. The devices' work agrees."""
+    stats = tutti.stats()
+    allowed = {"data", "pipeline", "tensor"} if POOL.strategy == "auto" else {POOL.strategy}
+    assert stats["strategy"] in allowed | {"single"}
+    working = sum(share > 0 for share in shares())
+    # `tensor` also shards the ops of a graph that has no weights, which is reported as `single`.
+    if stats["strategy"] != "single" or (POOL.strategy == "tensor" and len(stats["devices"]) > 1):
+        assert working > 1
+    # The strategy is that of one graph, and the work is that of all.
+    elif stats["graphs_run"] == 1 or POOL.strategy == "single":
+        assert working == 1
+
+
 def assert_shared(least):
     """With the batch split, every device did more than this share of the work. Layers may be too few to go round."""
-    # The shares are stated for three devices. Of the tests' six or seven rows, a fourth gets only one.
-    assert POOL.strategy != "data" or min(shares()) > (least if POOL.size <= 3 else least * 2 / 3)
+    if POOL.strategy == "data":
+        # The shares are stated for three devices. Of the tests' six or seven rows, a fourth gets only one.
+        assert min(shares()) > (least if POOL.size <= 3 else least * 2 / 3)
+    else:
+        assert_work_matches_strategy()
 
 
 def assert_strategy_used():
     stats = tutti.stats()
     if len(stats["devices"]) == 1:
         assert stats["strategy"] == "single"
-    elif POOL.strategy != "auto":
+    elif POOL.strategy == "auto":
+        assert_work_matches_strategy()
+    else:
         assert stats["strategy"] == POOL.strategy
         assert (max(shares()) < 1) == (POOL.strategy != "single")
 

@@ -110,7 +110,7 @@ def test_a_forecast_gains_from_more_devices_and_faster_links():
     job.step(*job.batch(0))
     slow = forecast.Pool(flops=1e6, link_rate=1e4)
     pools = [slow, replace(slow, devices=4), replace(slow, devices=4, link_rate=1e9)]
-    (alone, plan), (linked_slowly, _), (linked_well, _) = forecast.predict(job, 4, pools)
+    (alone, plan, *_), (linked_slowly, *_), (linked_well, *_) = forecast.predict(job, 4, pools)
     assert plan == "single"
     assert alone > 4 * count_flops(WORKLOADS["dense_autoencoder"]("cpu", small=True)) / slow.flops
     assert alone / 4 <= linked_well < alone / 2

@@ -13,8 +13,8 @@ HEADERS = {
     "include/tutti/error.h": "#include <string>",
     "include/tutti/tutti.h": "#include <c10/core/Device.h>",
     "include/tutti/all.h": '#include "tutti/tutti.h"',
-    "src/graph/node.h": '#include "tutti/error.h"',
-    "src/plan/plan.h": '#include "graph/node.h"',
+    "src/ir/node.h": '#include "tutti/error.h"',
+    "src/plan/plan.h": '#include "ir/node.h"',
     "src/runtime/pool.h": '#include <ATen/ATen.h>\n#include "plan/plan.h"\n#include "tutti/all.h"',
 }
 
@@ -34,10 +34,10 @@ def test_includes_of_the_same_and_earlier_layers_pass(tmp_path):
 @pytest.mark.parametrize(
     ("file", "include", "reason"),
     [
-        ("src/graph/a.cpp", '"plan/plan.h"', "src/plan comes after src/graph"),
-        ("src/graph/a.cpp", "<plan/plan.h>", "src/plan comes after src/graph"),
-        ("src/graph/deep/a.h", '"../../plan/plan.h"', "src/plan comes after src/graph"),
-        ("include/tutti/a.h", '"graph/node.h"', "src/graph comes after include/tutti"),
+        ("src/ir/a.cpp", '"plan/plan.h"', "src/plan comes after src/ir"),
+        ("src/ir/a.cpp", "<plan/plan.h>", "src/plan comes after src/ir"),
+        ("src/ir/deep/a.h", '"../../plan/plan.h"', "src/plan comes after src/ir"),
+        ("include/tutti/a.h", '"ir/node.h"', "src/ir comes after include/tutti"),
         ("src/plan/a.cpp", "<c10/util/irange.h>", "src/plan must not use LibTorch"),
         ("src/plan/a.cpp", '"tutti/all.h"', "it brings in LibTorch, which src/plan must not use"),
     ],

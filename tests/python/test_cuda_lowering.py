@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -300,8 +301,9 @@ def test_a_step_launches_no_more_kernels_than_stock_pytorch_but_for_its_guards(n
     stock, ours = count_launches(name, small=True)
     guards = ours["clamp"] + ours["clamp_"] - stock["clamp"] + ours["_foreach_copy_"]
     # With generated kernels, a backward op shares the guard of its forward op.
-    of_indices = 4 if kernels == "stock" else 2
-    assert guards == {"twin_models": of_indices, "skip_autoencoder": 8, "language_model": of_indices}.get(name, 0)
+    forward = stock["embedding"] + stock["nll_loss_forward"]
+    backward = stock["embedding_dense_backward"] + stock["nll_loss_backward"]
+    assert guards == forward + (backward if kernels == "stock" else 0) + stock["native_batch_norm"]
     # A reduced loss is copied out of the memory of its terms, which stock keeps with it.
     assert ours.total() - guards - ours["mse_loss"] <= stock.total(), (ours - stock, stock - ours)
 
@@ -328,6 +330,19 @@ def cuda_entries():
     return generated | {name: keys(entry) for name, entry in entries.items()}
 
 
+def without_cuda_kernel(ops, cuda_entries):
+    return [op for op in ops if op in cuda_entries and not cuda_entries[op]]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def every_op_that_sim_launches_has_a_cuda_kernel(request):
+    """Checks the ops of whichever tests have run, once the last of this file is over."""
+    entries = request.getfixturevalue("cuda_entries") if find_spec("yaml") and not accelerators.on_gpus() else None
+    yield
+    if entries is not None:
+        assert without_cuda_kernel(accelerators.launches_so_far(), entries) == []
+
+
 def words_in(*patterns, matching=r'"([^"]*)"'):
     texts = (path.read_text() for pattern in patterns for path in SOURCES.glob(pattern))
     return {w.removeprefix("aten::") for text in texts for found in re.findall(matching, text) for w in found.split()}
@@ -336,11 +351,10 @@ def words_in(*patterns, matching=r'"([^"]*)"'):
 @one_pool
 def test_every_op_with_a_rule_and_every_op_of_a_lowering_has_a_cuda_kernel(cuda_entries):
     assert not cuda_entries["_scaled_dot_product_flash_attention_for_cpu"]
-    named = words_in("rules/families/*.cpp", "rules/rewriter.cpp", "runtime/accelerator/*.cpp")
+    named = words_in("rules/families/*.cpp", "rules/rewriter.cpp", "runtime/gpu/*.cpp")
     named |= {f"{name}_backward" for name in named if "upsample" in name}
-    called = words_in(
-        "runtime/*.cpp", "runtime/accelerator/*.cpp", "runtime/ops/*.cpp", matching=r"<ATen/ops/(\w+)\.h>"
-    )
+    folders = ("", "comm/", "cpu/", "exec/", "gpu/", "ops/")
+    called = words_in(*(f"runtime/{folder}*.cpp" for folder in folders), matching=r"<ATen/ops/(\w+)\.h>")
     called -= {name for name in called if "_for_cpu" in name or "mkldnn" in name}
     ops = {op for op in cuda_entries if op in named or op.partition(".")[0] in called}
     assert {"convolution_backward", "upsample_bicubic2d_backward", "cudnn_batch_norm", f"{FLASH}_backward"} <= ops
@@ -354,17 +368,17 @@ def test_every_op_with_a_rule_and_every_op_of_a_lowering_has_a_cuda_kernel(cuda_
     assert [op for op in for_lists if "CUDA" not in cuda_entries[op]] == []
 
 
-@pytest.mark.parametrize("count", [2], indirect=True)
+@one_pool
 @pytest.mark.parametrize("kernels", ["stock"], indirect=True)
-def test_every_op_that_sim_has_launched_has_a_cuda_kernel(cuda_entries, kernels):
-    """That covers the tests above too, which is why it comes after them."""
-    with accelerators.launches():
-        for make in WORKLOADS.values():
-            job = make("tutti", small=True)
-            job.step(*job.batch(0)).item()
-    launched = accelerators.launches_so_far()
+def test_every_op_that_the_jobs_launch_has_a_cuda_kernel(cuda_entries, kernels):
+    with accelerators.launches() as launched:
+        for size in (1, 2):
+            accelerators.use(size)
+            for make in WORKLOADS.values():
+                job = make("tutti", small=True)
+                job.step(*job.batch(0)).item()
     assert {"cudnn_batch_norm", EFFICIENT, "_foreach_addcdiv_.Scalar"} <= set(launched)
-    assert [op for op in launched if op in cuda_entries and not cuda_entries[op]] == []
+    assert without_cuda_kernel(launched, cuda_entries) == []
 
 
 @one_pool

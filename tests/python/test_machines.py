@@ -59,7 +59,7 @@ def test_a_bad_label_on_any_machine_drops_the_update_on_all(cluster, strategy):
         "the_script_sees_no_ranks",
     ],
 )
-def test_that(cluster, name):
+def test_the_machines_behave_as_one_pool(cluster, name):
     check(cluster, name)
 
 

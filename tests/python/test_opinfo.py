@@ -94,7 +94,10 @@ def saves_statistics(op, sample):
 def check(op, dtype, limit):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype != torch.bfloat16
     differentiable = differentiable and (dtype.is_floating_point or dtype.is_complex)
+    # Autograd refuses a loss that depends on the phase of complex singular vectors, as a random projection does.
+    differentiable = differentiable and not (dtype.is_complex and op.name.endswith("_lowrank"))
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=differentiable))
+    compared = 0
     # From the end, since the first samples are often scalars or empty.
     for sample in itertools.islice(reversed(samples), 0, None, max(1, len(samples) // limit) if limit else 1):
         try:
@@ -114,6 +117,8 @@ def check(op, dtype, limit):
                     assert_same(one, other, dtype, compare_values=not random)
                 except AssertionError as error:
                     raise AssertionError(f"{dtype}, result {index} of {sample.summary()}: {error}") from None
+        compared += 1
+    assert compared > 0, f"the CPU ran none of the {len(samples)} samples of {dtype}"
 
 
 # The jiterator compiles CUDA source, so the CPU has nothing to compare.

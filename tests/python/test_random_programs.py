@@ -174,6 +174,17 @@ def run_program(seed):
         assert_twins(pair)
 
 
+@pytest.mark.own_pool
+@pytest.mark.parametrize("mesh", parity.MESHES)
+def test_random_programs_match_the_cpu_on_a_mesh(mesh, request):
+    parity.use_mesh(mesh)
+    for seed in range(request.config.getoption("--programs") // 5):
+        try:
+            run_program(seed)
+        except Exception as error:
+            raise AssertionError(f"program {seed}: {error}") from error
+
+
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_programs_match_the_cpu(batch, request):
     for seed in range(batch, request.config.getoption("--programs"), BATCHES):

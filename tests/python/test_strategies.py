@@ -33,8 +33,11 @@ def test_the_jobs_match_under_each_strategy(name, strategy, pool_name):
     tutti.configure(devices=pool_name, strategy=strategy)
     assert_matches_cpu(lambda device: train(name, device))
     assert (tutti.stats()["strategy"], tutti.stats()["unsplit_ops"]) == (strategy, {})
-    # Its small form has two features, and so no third piece.
-    working = 2 if (name, strategy) == ("shared_head", "tensor") else len(shares())
+    working = len(shares())
+    if strategy == "tensor":
+        # A layer has at most one shard for each of its outputs.
+        weights = [p for p in WORKLOADS[name]("cpu", small=True).models.parameters() if p.dim() > 1]
+        working = min(working, max(len(weight) for weight in weights))
     assert sum(share > 0.04 for share in shares()) >= working
 
 

@@ -15,7 +15,7 @@ namespace tutti {
 /// Small tensors from each of the last few steps, of which only one step's are read while all is well.
 class NanTrail {
  public:
-  /// A gradient up to this size is kept as it is, which costs no arithmetic and leaves it in its pieces.
+  /// A gradient up to this size is kept as it is, which costs no arithmetic and leaves it sharded.
   static constexpr int64_t kSmall = 8192;
 
   /// A layer has been called.

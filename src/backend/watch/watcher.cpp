@@ -11,7 +11,7 @@
 #include <mutex>
 #include <utility>
 
-#include "backend/autograd_state.h"
+#include "backend/trace/autograd_state.h"
 #include "backend/watch/backward_trace.h"
 #include "backend/watch/nan_trail.h"
 #include "backend/watch/watched_parameter.h"
@@ -192,18 +192,18 @@ HookedWatcher::Warning HookedWatcher::end_step() {
 
 /// A NaN that reaches a layer reaches its smallest parameter, usually a bias.
 void HookedWatcher::choose_sentinels() {
-  using Candidate = std::pair<int64_t, WatchedParameter*>;
-  std::map<std::string_view, Candidate> smallest;
+  using SizedParameter = std::pair<int64_t, WatchedParameter*>;
+  std::map<std::string_view, SizedParameter> smallest;
   for (WatchedParameter& parameter : parameters_) {
     parameter.is_sentinel = false;
     const at::Tensor tensor = parameter.tensor();
     if (!is_measurable(tensor) || !tensor.requires_grad()) continue;
-    const Candidate candidate(tensor.numel(), &parameter);
-    Candidate& best = smallest.emplace(layer_of(parameter.facts.name), candidate).first->second;
+    const SizedParameter candidate(tensor.numel(), &parameter);
+    SizedParameter& best = smallest.emplace(layer_of(parameter.facts.name), candidate).first->second;
     best = std::min(best, candidate);
   }
   // A large gradient costs a pass over it in every step, so one is used only for want of any other.
-  std::optional<Candidate> least;
+  std::optional<SizedParameter> least;
   for (const auto& [layer, candidate] : smallest) {
     candidate.second->is_sentinel = candidate.first <= NanTrail::kSmall;
     least = std::min(least.value_or(candidate), candidate);

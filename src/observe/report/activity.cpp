@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include "observe/names.h"
-#include "plan/cost/simulate.h"
 
 namespace tutti {
 namespace {
@@ -16,9 +15,9 @@ std::vector<Phase> phases_of(const Graph& program) {
     if (node.origin.backward) last_backward = std::max(last_backward, node.origin.op);
   }
   const auto phase_of = [&](const Node& node) {
-    if (node.op == ops::kTransfer || node.op == ops::kJoin || node.op == ops::kPack) return Phase::kExchange;
+    if (node.op.kind() >= OpKind::kConcat && node.op.kind() <= OpKind::kCollective) return Phase::kExchange;
     if (last_backward >= 0 && node.origin.op > last_backward) return Phase::kUpdate;
-    if (node.work == Work::kCombine) return Phase::kExchange;
+    if (node.work == Work::kReduction) return Phase::kExchange;
     return node.origin.backward ? Phase::kBackward : Phase::kForward;
   };
   std::vector<Phase> phases(program.nodes.size());
@@ -28,7 +27,7 @@ std::vector<Phase> phases_of(const Graph& program) {
 
 /// Fills in `modules`, and returns each of the problem's inputs' module, or -1.
 std::vector<int> group(const StepRecord& step, std::vector<Activity::Module>& modules) {
-  std::vector<int> module_of(step.plan->input_layouts.size(), -1);
+  std::vector<int> module_of(step.plan->input_shardings.size(), -1);
   std::unordered_map<std::string, int> known;
   for (const StepRecord::Parameter& parameter : step.parameters) {
     const std::string layer(layer_of(parameter.name));
@@ -49,11 +48,11 @@ std::string_view name_of(Phase phase) {
 }
 
 Activity::Activity(const StepRecord& step)
-    : phases(phases_of(step.plan->program)), module_of(phases.size(), -1), memory(memory_by_node(*step.plan)) {
+    : phases(phases_of(step.plan->program)), module_of(phases.size(), -1), memory(step.plan->forecast.bytes_by_node) {
   const Graph& program = step.plan->program;
   const std::vector<int> module_of_input = group(step, modules);
   // For each value, the module whose parameter it is, however that has been viewed, moved or converted.
-  std::vector<int> holders = owners_of(program, program.inputs, step.plan->input_layouts);
+  std::vector<int> holders = step.plan->input_owners();
   for (int& holder : holders) holder = holder < 0 ? -1 : module_of_input[holder];
 
   std::unordered_map<int64_t, int> by_sequence;
@@ -61,7 +60,7 @@ Activity::Activity(const StepRecord& step)
     const Node& node = program.nodes[n];
     if (phases[n] == Phase::kUpdate) continue;
     for (const ValueId input : node.inputs) module_of[n] = std::max(module_of[n], holders[input]);
-    if (node.work == Work::kNone || node.op == ops::kJoin || node.op == ops::kConvert) {
+    if (node.work == Work::kNone || node.op == OpKind::kConcat || node.op == OpKind::kConvert) {
       for (const ValueId output : node.outputs) {
         if (output != kNoValue) holders[output] = module_of[n];
       }

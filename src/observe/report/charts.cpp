@@ -1,4 +1,4 @@
-// The two charts. Time is cut into columns, so a chart's size does not depend on the number of nodes.
+// The two charts. Time is divided into columns, so a chart's size does not depend on the number of nodes.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -17,9 +17,9 @@ constexpr int kMostCells = 2400;
 constexpr int kLevels = 20;
 
 /// How a step's time maps to columns.
-struct Axis {
-  explicit Axis(const Observations& seen)
-      : columns(std::min(kMostColumns, kMostCells / seen.machine.size())),
+struct TimeAxis {
+  explicit TimeAxis(const Observations& seen)
+      : columns(std::min(kMostColumns, kMostCells / seen.cluster.size())),
         seconds(std::max(seen.step->seconds, 1e-9)) {}
 
   double position(double time) const { return std::clamp(time / seconds, 0.0, 1.0) * columns; }
@@ -42,31 +42,31 @@ struct Axis {
 };
 
 struct Column {
-  /// The share of the column that each phase takes.
+  /// The fraction of the column that each phase takes.
   std::array<double, kPhases> busy{};
   /// The node that takes most of it.
   int node = -1;
-  double node_share = 0;
+  double node_fraction = 0;
 
   int height() const {
     double sum = 0;
-    for (const double share : busy) sum += share;
+    for (const double fraction : busy) sum += fraction;
     return std::min(kLevels, static_cast<int>(std::ceil(sum * kLevels - 0.01)));
   }
   Phase phase() const { return static_cast<Phase>(std::ranges::max_element(busy) - busy.begin()); }
 };
 
-std::vector<Column> columns_of(const StepRecord& step, const Activity& activity, const Axis& axis, int device) {
+std::vector<Column> columns_of(const StepRecord& step, const Activity& activity, const TimeAxis& axis, int device) {
   std::vector<Column> columns(axis.columns);
-  for (const int n : step.plan->streams[device]) {
+  for (const int n : step.plan->device_nodes[device]) {
     const auto [begin, end] = step.spans[n];
     for (int at = axis.column(begin); at <= axis.column(end); ++at) {
-      const double share = std::min(axis.position(end), at + 1.0) - std::max<double>(axis.position(begin), at);
+      const double fraction = std::min(axis.position(end), at + 1.0) - std::max<double>(axis.position(begin), at);
       Column& column = columns[at];
-      column.busy[static_cast<size_t>(activity.phases[n])] += share;
-      if (share <= column.node_share) continue;
+      column.busy[static_cast<size_t>(activity.phases[n])] += fraction;
+      if (fraction <= column.node_fraction) continue;
       column.node = n;
-      column.node_share = share;
+      column.node_fraction = fraction;
     }
   }
   return columns;
@@ -83,9 +83,9 @@ std::string tooltip(const StepRecord& step, const Activity& activity, int n) {
 
 std::string timeline_html(const Observations& seen, const Activity& activity) {
   const StepRecord& step = *seen.step;
-  const Axis axis(seen);
+  const TimeAxis axis(seen);
   std::string lanes;
-  for (int device = 0; device < std::ssize(step.plan->streams); ++device) {
+  for (int device = 0; device < std::ssize(step.plan->device_nodes); ++device) {
     const std::vector<Column> columns = columns_of(step, activity, axis, device);
     std::string shapes;
     for (int begin = 0, end = 1; begin < axis.columns; begin = end++) {
@@ -98,16 +98,16 @@ std::string timeline_html(const Observations& seen, const Activity& activity) {
     }
     double busy = 0;
     for (const Column& column : columns) {
-      for (const double share : column.busy) busy += share;
+      for (const double fraction : column.busy) busy += fraction;
     }
-    lanes += axis.lane(seen.machine.devices[device].name, shapes, percent_text(busy, axis.columns) + " busy");
+    lanes += axis.lane(seen.cluster.devices[device].name, shapes, percent_text(busy, axis.columns) + " busy");
   }
   std::string legend;
   for (int phase = 0; phase < kPhases; ++phase) {
     const std::string_view name = name_of(static_cast<Phase>(phase));
     legend.append(element("i", "", name)).append(name);
   }
-  const bool queues = std::ranges::any_of(seen.machine.devices, &Machine::Device::accelerator);
+  const bool queues = std::ranges::any_of(seen.cluster.devices, &Cluster::Device::accelerator);
   return axis.chart(lanes) + element("p", legend, "legend") +
          element("p",
                  std::string(queues ? "On an accelerator these are the times at which its worker queued the work, "
@@ -119,14 +119,14 @@ std::string timeline_html(const Observations& seen, const Activity& activity) {
 
 std::string memory_html(const Observations& seen, const Activity& activity) {
   const StepRecord& step = *seen.step;
-  const Axis axis(seen);
+  const TimeAxis axis(seen);
   int64_t top = 1;
-  for (const std::vector<int>& stream : step.plan->streams) {
+  for (const std::vector<int>& stream : step.plan->device_nodes) {
     for (const int n : stream) top = std::max(top, activity.memory[n]);
   }
   std::string lanes;
-  for (int device = 0; device < std::ssize(step.plan->streams); ++device) {
-    const std::vector<int>& stream = step.plan->streams[device];
+  for (int device = 0; device < std::ssize(step.plan->device_nodes); ++device) {
+    const std::vector<int>& stream = step.plan->device_nodes[device];
     // Each column shows its highest level, so that no peak is lost. A level lasts until the next node begins.
     std::vector<int64_t> levels(axis.columns);
     for (size_t i = 0; i < stream.size(); ++i) {
@@ -138,11 +138,11 @@ std::string memory_html(const Observations& seen, const Activity& activity) {
     std::string path = R"(<path class="memory" d="M0 )" + std::to_string(kLevels);
     for (int at = 0; at < axis.columns; ++at) {
       if (at > 0 && levels[at] == levels[at - 1]) continue;
-      const double share = static_cast<double>(levels[at]) / static_cast<double>(top);
-      path.append("H").append(std::to_string(at)).append("V").append(fixed(kLevels * (1 - share), 1));
+      const double fraction = static_cast<double>(levels[at]) / static_cast<double>(top);
+      path.append("H").append(std::to_string(at)).append("V").append(fixed(kLevels * (1 - fraction), 1));
     }
     path.append("H").append(std::to_string(axis.columns)).append("V").append(std::to_string(kLevels)).append("\"/>");
-    lanes += axis.lane(seen.machine.devices[device].name, path, bytes_text(std::ranges::max(levels)));
+    lanes += axis.lane(seen.cluster.devices[device].name, path, bytes_text(std::ranges::max(levels)));
   }
   return axis.chart(lanes) +
          element("p",

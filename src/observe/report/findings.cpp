@@ -10,7 +10,7 @@ namespace tutti {
 namespace {
 
 constexpr size_t kMostListed = 6;
-/// Less than these shares is no reason to change a script.
+/// Less than these fractions is no reason to change a script.
 constexpr double kNotableTime = 0.1;
 constexpr int64_t kNotableOneIn = 10;
 /// An epoch's last batch and an evaluation each take a few new plans, once.
@@ -38,10 +38,10 @@ Finding idle_devices(const Observations& seen) {
   const auto works = [&](const std::vector<int>& stream) {
     return std::ranges::any_of(stream, [&](int n) { return plan.program.nodes[n].flops > 0; });
   };
-  const auto working = std::ranges::count_if(plan.streams, works);
-  if (working == seen.machine.size()) return {"Idle devices", "None. Every device had work."};
+  const auto working = std::ranges::count_if(plan.device_nodes, works);
+  if (working == seen.cluster.size()) return {"Idle devices", "None. Every device had work."};
   return {"Idle devices",
-          count_text(seen.machine.size() - working) + " of " + count_text(seen.machine.size(), "device") +
+          count_text(seen.cluster.size() - working) + " of " + count_text(seen.cluster.size(), "device") +
               " had no arithmetic to do.",
           "A small step is faster on fewer devices, so try a larger batch. Pins and <code>TUTTI_STRATEGY</code> also "
           "limit the choice. The plans that lost are at the foot of this page."};

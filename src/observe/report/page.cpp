@@ -76,9 +76,9 @@ std::string launches_html(const History& history) {
 }  // namespace
 
 std::string report_page(const Observations& seen) {
-  const Machine& machine = seen.machine;
-  const std::string pool = count_text(machine.size(), "device") + ", " + html_text(machine.devices.front().name) +
-                           (machine.size() > 1 ? " to " + html_text(machine.devices.back().name) : "");
+  const Cluster& cluster = seen.cluster;
+  const std::string pool = count_text(cluster.size(), "device") + ", " + html_text(cluster.devices.front().name) +
+                           (cluster.size() > 1 ? " to " + html_text(cluster.devices.back().name) : "");
   std::string page = kHead;
   if (!seen.step) {
     page += element("p", "Nothing has run yet on this pool of " + pool +
@@ -92,7 +92,7 @@ std::string report_page(const Observations& seen) {
   const bool trains = std::ranges::any_of(plan.program.nodes, [](const Node& node) { return node.origin.backward; });
   const std::string last = trains ? "the last training graph" : "the last graph";
 
-  const std::string explained = explain(plan, machine);
+  const std::string explained = explain(plan, cluster);
   page += element("p", pool + ". " + element("b", html_text(explained.substr(0, explained.find('\n')))));
   std::string figures = figure(count_text(history.steps), "training steps");
   if (history.steps > 0)

@@ -12,7 +12,7 @@ namespace tutti {
 
 /// All that is known about a pool's work.
 struct Observations {
-  Machine machine;
+  Cluster cluster;
   Stats stats{};
   History history{};
   /// The last training step's run, or else the last run. None if nothing has run.

@@ -2,6 +2,7 @@
 #include <map>
 #include <set>
 
+#include "ir/collective.h"
 #include "observe/explain.h"
 #include "observe/report/markup.h"
 #include "observe/report/sections.h"
@@ -27,7 +28,7 @@ std::pair<std::string, int64_t> places_of(std::span<const Activity::Module> modu
   int64_t total = 0;
   for (const Activity::Module& module : modules) {
     for (const StepRecord::Parameter* parameter : module.parameters) {
-      bytes_at[to_text(seen.step->plan->input_layouts[parameter->input], seen.machine)] += parameter->type.bytes();
+      bytes_at[to_text(seen.step->plan->input_shardings[parameter->input], seen.cluster)] += parameter->type.bytes();
       total += parameter->type.bytes();
     }
   }
@@ -38,11 +39,11 @@ std::pair<std::string, int64_t> places_of(std::span<const Activity::Module> modu
   return {html_text(text + (places.size() > kMostPlaces ? "; some elsewhere" : "")), total};
 }
 
-std::string devices_text(const std::set<int>& devices, const Machine& machine) {
+std::string devices_text(const std::set<int>& devices, const Cluster& cluster) {
   if (devices.empty()) return "·";
   const auto count = std::ssize(devices);
-  const std::string first = html_text(machine.devices[*devices.begin()].name);
-  const std::string last = html_text(machine.devices[*devices.rbegin()].name);
+  const std::string first = html_text(cluster.devices[*devices.begin()].name);
+  const std::string last = html_text(cluster.devices[*devices.rbegin()].name);
   if (count <= 2) return count == 1 ? first : first + ", " + last;
   return *devices.rbegin() - *devices.begin() + 1 == count ? first + " to " + last : count_text(count, "device");
 }
@@ -77,7 +78,7 @@ std::string modules_html(const Observations& seen, const Activity& activity) {
     const auto& [devices, forward, backward] = efforts[row];
     const std::string bars = bar(forward, longest, Phase::kForward) + bar(backward, longest, Phase::kBackward);
     rows += table_row("td",
-                      {name, devices_text(devices, seen.machine), places, bytes_text(bytes),
+                      {name, devices_text(devices, seen.cluster), places, bytes_text(bytes),
                        seconds_text(forward + backward), element("span", bars, "bar")},
                       3);
   }
@@ -89,30 +90,29 @@ std::string modules_html(const Observations& seen, const Activity& activity) {
 
 std::string traffic_html(const Observations& seen) {
   const Plan& plan = *seen.step->plan;
-  const Machine& machine = seen.machine;
+  const Cluster& cluster = seen.cluster;
   std::map<std::pair<int, int>, int64_t> traffic;
   for (size_t n = 0; n < plan.steps.size(); ++n) {
     const Node& node = plan.program.nodes[n];
-    if (node.op == ops::kTransfer)
-      traffic[{plan.steps[n].sender, node.device}] += plan.program.values[node.outputs.front()].bytes();
+    for (const auto [from, bytes] : inflows_of(plan.program, node)) traffic[{from, node.device}] += bytes;
   }
   if (traffic.empty()) return element("p", "Nothing passed between devices.", "note");
-  const auto name = [&](int device) { return device == kHost ? "the host" : html_text(machine.devices[device].name); };
+  const auto name = [&](int device) { return device == kHost ? "the host" : html_text(cluster.devices[device].name); };
   std::vector<std::pair<std::pair<int, int>, int64_t>> links(traffic.begin(), traffic.end());
   std::ranges::stable_sort(links, std::greater(), [](const auto& link) { return link.second; });
 
   std::string rows;
-  if (machine.size() > kLargestMatrix) {
+  if (cluster.size() > kLargestMatrix) {
     rows = table_row("th", {"From", "To", "The busiest of " + count_text(std::ssize(links), "link")}, 2);
     for (const auto& [ends, bytes] : std::span(links).first(std::min(links.size(), kMostLinks)))
       rows += table_row("td", {name(ends.first), name(ends.second), bytes_text(bytes)}, 2);
   } else {
     std::string row = element("th", "From");
-    for (int to = 0; to < machine.size(); ++to) row += element("th", "to " + name(to), "n");
+    for (int to = 0; to < cluster.size(); ++to) row += element("th", "to " + name(to), "n");
     rows = element("tr", row);
-    for (int from = traffic.begin()->first.first == kHost ? kHost : 0; from < machine.size(); ++from) {
+    for (int from = traffic.begin()->first.first == kHost ? kHost : 0; from < cluster.size(); ++from) {
       row = element("td", name(from));
-      for (int to = 0; to < machine.size(); ++to) {
+      for (int to = 0; to < cluster.size(); ++to) {
         const int64_t bytes = traffic[{from, to}];
         const double shade = 0.3 * static_cast<double>(bytes) / static_cast<double>(links.front().second);
         row += R"(<td class="n" style="background:rgba(66,133,214,)" + fixed(shade, 2) + ")\">" +
@@ -122,7 +122,7 @@ std::string traffic_html(const Observations& seen) {
     }
   }
   const char* note = "These devices share one memory, so this is what each read of another's. Nothing was copied.";
-  return table(rows) + (machine.shared_memory ? element("p", note, "note") : "");
+  return table(rows) + (cluster.shared_memory ? element("p", note, "note") : "");
 }
 
 std::string devices_html(const Observations& seen) {

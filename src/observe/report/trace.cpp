@@ -15,9 +15,9 @@ std::string arguments_of(const Observations& seen, const Activity& activity, int
   std::string text = R"({"result":)" + json_text(has_result ? to_text(plan.program.values[node.outputs.front()]) : "");
   if (activity.module_of[n] >= 0) text += R"(,"module":)" + json_text(activity.modules[activity.module_of[n]].name);
   if (node.flops > 0) text += R"(,"flops":)" + fixed(node.flops);
-  if (node.op == ops::kTransfer) {
+  if (node.op == OpKind::kTransfer) {
     const int sender = plan.steps[n].sender;
-    text += R"(,"from":)" + json_text(sender == kHost ? "the host" : seen.machine.devices[sender].name);
+    text += R"(,"from":)" + json_text(sender == kHost ? "the host" : seen.cluster.devices[sender].name);
   }
   return text + "}";
 }
@@ -31,10 +31,10 @@ void add_events(const Observations& seen, std::string& out) {
   }
   // Both ends are rounded to nanoseconds first, since Perfetto drops slices that overlap.
   const auto microseconds = [&](double seconds) { return std::round((seconds - start) * 1e9) / 1e3; };
-  for (int device = 0; device < std::ssize(step.plan->streams); ++device) {
-    const std::string counter = json_text(seen.machine.devices[device].name + " predicted memory");
+  for (int device = 0; device < std::ssize(step.plan->device_nodes); ++device) {
+    const std::string counter = json_text(seen.cluster.devices[device].name + " predicted memory");
     int64_t bytes = -1;
-    for (const int n : step.plan->streams[device]) {
+    for (const int n : step.plan->device_nodes[device]) {
       const double begin = microseconds(step.spans[n].begin);
       const std::string when = R"(,"pid":1,"tid":)" + std::to_string(device + 2) + R"(,"ts":)" + fixed(begin, 3);
       out.append(",\n").append(R"({"ph":"X","name":)").append(json_text(op_of(step.plan->program.nodes[n])));
@@ -53,8 +53,8 @@ void add_events(const Observations& seen, std::string& out) {
 
 std::string trace_json(const Observations& seen) {
   std::string out = R"({"traceEvents":[{"ph":"M","name":"process_name","pid":1,"args":{"name":"tutti"}})";
-  for (int device = 0; device < seen.machine.size(); ++device) {
-    const Machine::Device& each = seen.machine.devices[device];
+  for (int device = 0; device < seen.cluster.size(); ++device) {
+    const Cluster::Device& each = seen.cluster.devices[device];
     // A thread whose number is its process's would be shown as the main one.
     out.append(",\n").append(R"({"ph":"M","name":"thread_name","pid":1,"tid":)").append(std::to_string(device + 2));
     out.append(R"(,"args":{"name":)").append(json_text(each.name + (each.accelerator ? " (queueing)" : "")));

@@ -2,99 +2,169 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 namespace tutti {
 namespace {
 
-/// The part of a transfer's time that an accelerator is taken not to hide behind its other work.
+/// The fraction of a transfer's time that an accelerator is taken not to hide behind its other work.
 constexpr double kExposed = 0.5;
+/// Likewise, of collectives in the background: the first gather and the last reduction have nothing beside them.
+constexpr double kExposedBackground = 0.1;
+/// Most of an update's values never reach a CPU's memory.
+constexpr double kFusedUpdateTraffic = 0.3;
 
 class Estimator {
  public:
-  explicit Estimator(const Spreads& spreads)
-      : spreads_(spreads), analysis_(spreads.analysis), graph_(analysis_.graph), machine_(spreads.problem.machine) {}
+  explicit Estimator(const Shardings& shardings)
+      : shardings_(shardings),
+        analysis_(shardings.analysis),
+        graph_(analysis_.graph),
+        cluster_(shardings.problem.cluster),
+        config_(shardings.device_map.config),
+        has_collectives_(cluster_.has_collectives()),
+        is_constant_(graph_.values.size(), true) {}
 
+  /// Takes the nodes in order.
   Effort effort_of(int index) {
     const Node& node = graph_.nodes[index];
-    const Spot& spot = spreads_.placement.spots[index];
-    const Share& share = spot.shares->front();
-    const Speeds& speeds = machine_.devices[share.device].speeds;
-    const bool split = spot.axis && !spreads_.keeps_partial_sums(index);
-    const double part = split ? static_cast<double>(share.end - share.begin) / static_cast<double>(spot.axis->size) : 1;
+    const OpPlacement& op = shardings_.device_map.ops[index];
+    const Cluster::Device& device = cluster_.devices[op.first_device()];
     Effort effort;
     double bytes = 0;
     double once = 0;
+    bool is_constant = analysis_.is_repeatable[index];
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
-      const ValueId value = node.inputs[i];
-      const ValueId base = analysis_.base[value];
-      const Spread& have = spreads_.of(value);
-      const Spread need = spreads_.needed(index, i);
-      bytes += std::min(bytes_of(value), bytes_of(base)) * (need.in_pieces() ? part : 1);
-      const int producer = analysis_.producer[base];
-      const bool is_first = have != need && (moved_.emplace(base, need).second || spreads_.placement.recipe.frugal);
-      const double moving = is_first ? moving_seconds(value, have, need) : 0;
-      if (producer < 0) {
-        once += exposed(moving);
-        continue;
-      }
-      const Spot& from = spreads_.placement.spots[producer];
-      const bool aligned = from.rounds == spot.rounds && spreads_.as_made(base).in_pieces() && have.in_pieces() &&
-                           need.in_pieces() && have.cut == need.cut;
-      const bool crosses = from.stage != spot.stage;
-      effort.needs.push_back({producer, aligned, crosses ? moving / (aligned ? spot.rounds : 1) : 0, base});
-      if (!crosses) once += exposed(moving);
+      bytes += read(index, i, effort, once);
+      is_constant = is_constant && is_constant_[analysis_.base[node.inputs[i]]];
     }
     for (const ValueId output : node.outputs) {
       if (output == kNoValue) continue;
-      const Spread& made = spreads_.as_made(output);
-      bytes += bytes_of(output) * (made.in_pieces() ? part : 1);
-      if (!made.is_partial()) continue;
-      once += (spot.rounds - 1) * speeds.seconds(Work::kCombine, 0, 3 * bytes_of(output));
-      if (spreads_.of(output).is_partial()) continue;
-      once += exposed(moving_seconds(output, made, spreads_.of(output))) *
-              (spreads_.placement.recipe.frugal ? spot.rounds : 1);
+      is_constant_[output] = is_constant;
+      bytes += write(index, output, effort, once);
     }
-    // Most of an update's values never reach memory, or share a kernel's launch with many others.
-    const bool fuses = index >= analysis_.first_of_tail && analysis_.work(index) == Work::kPass;
-    const double fused = fuses && !machine_.devices[share.device].accelerator ? 0.3 : 1;
-    effort.seconds = speeds.seconds(analysis_.work(index), analysis_.flops(index) * part, bytes * fused,
-                                    dtype_of_work(graph_, node)) +
-                     once / spot.rounds;
+    const bool fuses = index >= analysis_.first_of_tail && analysis_.work(index) == Work::kMemoryBound;
+    if (fuses && !device.accelerator) bytes *= kFusedUpdateTraffic;
+    effort.seconds = device.speeds.seconds(analysis_.work(index), analysis_.flops(index) * fraction_of(index), bytes,
+                                           dtype_of_work(graph_, node)) +
+                     once / op.micro_batches;
     return effort;
   }
 
  private:
   double bytes_of(ValueId value) const { return static_cast<double>(graph_.values[value].bytes()); }
 
-  double exposed(double seconds) const {
-    return machine_.devices.front().accelerator && !spreads_.placement.recipe.frugal ? kExposed * seconds : seconds;
+  /// Of the node, what one device does in one micro-batch.
+  double fraction_of(int index) const {
+    double fraction = 1;
+    for (const int axis : kMeshAxes) {
+      const auto& [split, shards, role] = shardings_.device_map.ops[index].axes[axis];
+      if (split && !shardings_.keeps_partial_sums(index, axis))
+        fraction *= static_cast<double>(shards->front().length()) / static_cast<double>(split->size);
+    }
+    return fraction;
   }
 
-  /// For the busiest device, whether it sends or receives.
-  double moving_seconds(ValueId value, const Spread& have, const Spread& need) const {
-    const Shares& sources = spreads_.devices_of(have);
-    const Shares& targets = spreads_.devices_of(need);
-    const bool copies = !have.in_pieces() && !have.is_partial();
-    if ((copies || sources.size() == 1) && std::ranges::includes(sources, targets)) return 0;
-    if (have.on_host() && machine_.shared_memory) return 0;
+  /// Both return the bytes that one task touches, and add the time that all spend on copies to `once`.
+  double read(int index, int operand, Effort& effort, double& once) {
+    const OpPlacement& op = shardings_.device_map.ops[index];
+    const ValueId value = graph_.nodes[index].inputs[operand];
+    const ValueId base = analysis_.base[value];
+    const ShardingView& have = shardings_.of(value);
+    const ShardingView need = shardings_.needed(index, operand);
+    const bool repeats = config_.memory.reshards_after_forward();
+    const bool is_first = have != need && (moved_.emplace(base, need).second || repeats);
+    double moving = (is_first ? moving_seconds(value, have, need) : 0) + gathering_for_view(value);
+    const int producer = analysis_.producer[base];
+    if (repeats && is_constant_[base] && !need[kOuter].is_sharded()) moving *= op.micro_batches;
+    if (is_constant_[base] && has_background()) effort.background_seconds += std::exchange(moving, 0);
+    if (producer >= 0) {
+      const OpPlacement& from = shardings_.device_map.ops[producer];
+      const bool aligned = from.micro_batches == op.micro_batches && shardings_.as_made(base)[kOuter].is_sharded() &&
+                           have[kOuter].is_sharded() && need[kOuter].is_sharded() &&
+                           have[kOuter].shard_dim == need[kOuter].shard_dim;
+      const double latency = from.stage != op.stage ? std::exchange(moving, 0) / (aligned ? op.micro_batches : 1) : 0;
+      effort.needs.push_back({producer, aligned, latency, base});
+    }
+    once += exposed(moving);
+    return std::min(bytes_of(value), bytes_of(base)) * need[kOuter].fraction() * need[kInner].fraction();
+  }
+
+  double write(int index, ValueId output, Effort& effort, double& once) const {
+    const OpPlacement& op = shardings_.device_map.ops[index];
+    const ShardingView& made = shardings_.as_made(output);
+    const double bytes = bytes_of(output) * made[kOuter].fraction() * made[kInner].fraction();
+    if (made == shardings_.of(output)) return bytes;
+    double moving = moving_seconds(output, made, shardings_.of(output));
+    if (made[kOuter].is_partial()) {
+      once +=
+          (op.micro_batches - 1) * cluster_.devices[op.first_device()].speeds.seconds(Work::kReduction, 0, 3 * bytes);
+      if (config_.memory.reduces_at_once()) moving *= op.micro_batches;
+      const bool is_gradient = op.axes[kOuter].role == Role::kBatch && graph_.nodes[index].origin.backward;
+      if (is_gradient && has_background()) effort.background_seconds += std::exchange(moving, 0);
+    }
+    once += exposed(moving);
+    return bytes;
+  }
+
+  /// A view that cannot pass its operand's shards on has them gathered first.
+  double gathering_for_view(ValueId value) {
+    const ValueId base = analysis_.base[value];
+    ShardingView gathered = shardings_.of(base);
+    for (const int axis : kMeshAxes) {
+      if (!shardings_.of(value)[axis].is_sharded()) gathered[axis] = shardings_.of(value)[axis];
+    }
+    const bool is_first = gathered != shardings_.of(base) && moved_.emplace(base, gathered).second;
+    return is_first ? moving_seconds(base, shardings_.of(base), gathered) : 0;
+  }
+
+  bool has_background() const { return has_collectives_ && config_.memory.overlaps_copies(); }
+
+  double exposed(double seconds) const {
+    return cluster_.devices.front().accelerator && config_.memory.overlaps_copies() ? kExposed * seconds : seconds;
+  }
+
+  /// For the busiest device and all micro-batches.
+  double moving_seconds(ValueId value, const ShardingView& have, const ShardingView& need) const {
+    const double bytes = has_partial_sums(have)
+                             ? static_cast<double>(partial_type(graph_.values[value], Reduce::kSum).bytes())
+                             : std::min(bytes_of(value), bytes_of(analysis_.base[value]));
+    const auto ways = [&](const PlacementView& one) {
+      return one.is_sharded() ? static_cast<double>(shardings_.table.devices_of(one.shards)->size()) : 1;
+    };
+    double seconds = 0;
+    for (const int axis : kMeshAxes) {
+      if (have[axis] == need[axis] || (axis == kInner && have[kOuter].on_host())) continue;
+      // The axis that shrinks the value goes first.
+      const double local = bytes / std::max(ways(have[1 - axis]), ways(need[1 - axis]));
+      seconds += along(value, local, have[axis], need[axis], need[1 - axis].shards->front().device);
+    }
+    return seconds;
+  }
+
+  double along(ValueId value, double bytes, const PlacementView& have, const PlacementView& need, int offset) const {
+    const Shards& sources = *shardings_.table.devices_of(have.shards);
+    const Shards& targets = *shardings_.table.devices_of(need.shards);
+    if ((have.is_replicated() || sources.size() == 1) && std::ranges::includes(sources, targets)) return 0;
+    if (need.is_partial() || (have.on_host() && cluster_.shared_memory)) return 0;
     const auto from = static_cast<double>(sources.size());
     const auto to = static_cast<double>(targets.size());
-    const double bytes = have.is_partial()
-                             ? static_cast<double>(partial_type(graph_.values[value], have.reduce).bytes())
-                             : std::min(bytes_of(value), bytes_of(analysis_.base[value]));
-    const double each = need.in_pieces() ? bytes / to : bytes;
-    const Speeds& speeds = machine_.devices[targets.front().device].speeds;
+    const double each = need.is_sharded() ? bytes / to : bytes;
+    const Speeds& speeds = cluster_.devices[targets.front().device].speeds;
     double local = 0;
     if (have.is_partial()) {
-      local = speeds.seconds(Work::kCombine, 0, each * from);
-    } else if (have.in_pieces() && (!need.in_pieces() || have.cut != need.cut)) {
-      const bool side_by_side = machine_.shared_memory && analysis_.producer[analysis_.base[value]] < 0;
-      local = side_by_side ? 0 : speeds.seconds(Work::kPass, 0, 2 * each);
+      local = speeds.seconds(Work::kReduction, 0, each * from);
+    } else if (have.is_sharded() && (!need.is_sharded() || have.shard_dim != need.shard_dim)) {
+      const bool side_by_side = cluster_.shared_memory && analysis_.producer[analysis_.base[value]] < 0;
+      local = side_by_side ? 0 : speeds.seconds(Work::kMemoryBound, 0, 2 * each);
     }
-    const bool crosses_back = machine_.crosses(sources.back().device, targets.front().device);
-    const LinkSpeed& link = crosses_back ? machine_.link(sources.back().device, targets.front().device)
-                                         : machine_.link(sources.front().device, targets.back().device);
-    if (machine_.shared_memory) return local + link.latency;
+    const auto device = [&](const Shard& shard) {
+      return shard.device == kHost ? kHost : std::min(shard.device + offset, cluster_.size() - 1);
+    };
+    const bool crosses_back = cluster_.crosses(device(sources.back()), device(targets.front()));
+    const LinkSpeed& link = crosses_back ? cluster_.link(device(sources.back()), device(targets.front()))
+                                         : cluster_.link(device(sources.front()), device(targets.back()));
+    if (cluster_.shared_memory) return local + link.latency;
     const double received = have.is_partial() ? each * from : each;
     const double sent = have.on_host() ? 0 : received * to / from;
     const bool has_own_part = std::ranges::binary_search(sources, targets.front());
@@ -102,92 +172,140 @@ class Estimator {
     return local + link.seconds(std::max(received, sent) * (has_own_part ? (most - 1) / most : 1));
   }
 
-  const Spreads& spreads_;
+  const Shardings& shardings_;
   const Analysis& analysis_;
   const Graph& graph_;
-  const Machine& machine_;
-  std::set<std::pair<ValueId, Spread>> moved_;
+  const Cluster& cluster_;
+  const ParallelConfig& config_;
+  bool has_collectives_;
+  /// It follows from the inputs by memory-bound ops, so it can be gathered ahead.
+  std::vector<bool> is_constant_;
+  std::set<std::pair<ValueId, ShardingView>> moved_;
 };
 
-/// What the device that has least of a value has of it. One that has none at all doesn't count.
-int64_t least_bytes(const Spreads& spreads, ValueId value) {
-  const Spread& spread = spreads.of(value);
-  const int64_t bytes = spreads.analysis.graph.values[value].bytes();
-  return spread.in_pieces() ? bytes / std::ssize(spreads.devices_of(spread)) : bytes;
+/// Follows what each stage holds before the update, spread evenly over its devices. A value comes micro-batch by
+/// micro-batch, and goes so if all its readers take it that way.
+class StageMemory {
+ public:
+  StageMemory(const Shardings& shardings, std::span<const Effort> efforts)
+      : shardings_(shardings),
+        analysis_(shardings.analysis),
+        map_(shardings.device_map),
+        efforts_(efforts),
+        values_(analysis_.graph.values.size()),
+        done_(efforts.size()),
+        live_(map_.stages.size()),
+        peak_(live_.size()) {
+    for (const ValueId output : analysis_.graph.outputs) values_[analysis_.base[output]].uses = INT32_MAX / 2;
+    for (const Effort& effort : efforts) {
+      for (const Effort::Need& need : effort.needs) {
+        ++values_[need.value].uses;
+        if (!need.aligned) values_[need.value].by_micro_batch = false;
+      }
+    }
+  }
+
+  void run(const Task& task) {
+    const OpPlacement& op = map_.ops[task.node];
+    for (const ValueId output : analysis_.graph.nodes[task.node].outputs) {
+      if (output == kNoValue) continue;
+      if (done_[task.node] == 0) values_[output].bytes = bytes_of(output, task.node);
+      live_[op.stage] += values_[output].bytes;
+    }
+    peak_[op.stage] = std::max(peak_[op.stage], live_[op.stage]);
+    const bool is_last = ++done_[task.node] == op.micro_batches;
+    for (const Effort::Need& need : efforts_[task.node].needs) {
+      Value& value = values_[need.value];
+      const OpPlacement& from = map_.ops[need.producer];
+      if ((!value.by_micro_batch && !is_last) || ++value.reads % value.uses != 0) continue;
+      live_[from.stage] -= value.bytes * (value.by_micro_batch ? 1 : from.micro_batches);
+    }
+  }
+
+  int64_t peak(size_t stage) const { return peak_[stage]; }
+
+ private:
+  struct Value {
+    int uses = 0;
+    int reads = 0;
+    bool by_micro_batch = true;
+    int64_t bytes = 0;
+  };
+
+  int64_t bytes_of(ValueId value, int producer) const {
+    if (producer >= analysis_.first_of_tail || values_[value].uses == 0) return 0;
+    int64_t bytes = analysis_.graph.values[value].bytes();
+    for (const PlacementView& placement : shardings_.of(value)) {
+      if (!placement.is_sharded()) bytes *= std::ssize(*placement.shards);
+    }
+    const OpPlacement& op = map_.ops[producer];
+    return bytes / (std::ssize(map_.stages[op.stage]) * op.micro_batches);
+  }
+
+  const Shardings& shardings_;
+  const Analysis& analysis_;
+  const DeviceMap& map_;
+  std::span<const Effort> efforts_;
+  std::vector<Value> values_;
+  std::vector<int> done_;
+  std::vector<int64_t> live_;
+  std::vector<int64_t> peak_;
+};
+
+/// As if its shards were equal.
+void count_evenly(const Shardings& shardings, ValueId value, std::vector<int64_t>& bytes) {
+  const ShardingView& sharding = shardings.of(value);
+  if (sharding[kOuter].on_host()) return;
+  const Shards& rows = *shardings.table.devices_of(sharding[kOuter].shards);
+  const Shards& columns = *sharding[kInner].shards;
+  const int64_t each = shardings.analysis.graph.values[value].bytes() /
+                       (sharding[kOuter].is_sharded() ? std::ssize(rows) : 1) /
+                       (sharding[kInner].is_sharded() ? std::ssize(columns) : 1);
+  for (const Shard& row : rows) {
+    for (const Shard& column : columns) bytes[row.device + column.device] += each;
+  }
 }
 
 }  // namespace
 
-std::vector<Effort> efforts_of(const Spreads& spreads) {
-  Estimator estimator(spreads);
-  std::vector<Effort> efforts(spreads.analysis.graph.nodes.size());
+std::vector<Effort> efforts_of(const Shardings& shardings) {
+  Estimator estimator(shardings);
+  std::vector<Effort> efforts(shardings.analysis.graph.nodes.size());
   for (int node = 0; node < std::ssize(efforts); ++node) {
-    if (!spreads.analysis.is_view[node]) efforts[node] = estimator.effort_of(node);
+    if (!shardings.analysis.is_view[node]) efforts[node] = estimator.effort_of(node);
   }
   return efforts;
 }
 
-std::vector<int64_t> least_memory(const Spreads& spreads, std::span<const Effort> efforts,
+double with_background(const Shardings& shardings, std::span<const Effort> efforts, double seconds) {
+  std::vector<double> by_stage(shardings.device_map.stages.size());
+  for (size_t n = 0; n < efforts.size(); ++n)
+    by_stage[shardings.device_map.ops[n].stage] += efforts[n].background_seconds;
+  const double background = std::ranges::max(by_stage);
+  return std::max(seconds, background) + kExposedBackground * std::min(seconds, background);
+}
+
+std::vector<int64_t> least_memory(const Shardings& shardings, std::span<const Effort> efforts,
                                   std::span<const Task> order) {
-  const Analysis& analysis = spreads.analysis;
-  const Graph& graph = analysis.graph;
-  const Placement& placement = spreads.placement;
-  const std::vector<int> replacements = spreads.problem.replacements();
+  const Problem& problem = shardings.problem;
+  const Graph& graph = shardings.analysis.graph;
+  const std::vector<int> replacements = problem.replacements();
 
   // What is there throughout, and what is there at the end.
-  std::vector<int64_t> state(spreads.problem.machine.size());
-  const auto add = [&](std::vector<int64_t>& bytes, ValueId value) {
-    if (spreads.of(value).on_host()) return;
-    for (const Share& share : spreads.devices_of(spreads.of(value))) bytes[share.device] += least_bytes(spreads, value);
-  };
+  std::vector<int64_t> state(problem.cluster.size());
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
-    if (!spreads.problem.inputs[i].donated || replacements[i] >= 0) add(state, graph.inputs[i]);
+    if (!problem.inputs[i].donated || replacements[i] >= 0) count_evenly(shardings, graph.inputs[i], state);
   }
   std::vector<int64_t> least = state;
-  std::vector<int> uses(graph.values.size());
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
-    if (spreads.problem.replaces[i] < 0) add(least, graph.outputs[i]);
-    uses[analysis.base[graph.outputs[i]]] = INT32_MAX / 2;
+    if (problem.replaces[i] < 0) count_evenly(shardings, graph.outputs[i], least);
   }
 
-  // What each stage holds before the update, spread evenly over its devices. A value comes micro-batch by micro-batch,
-  // and goes so if all its readers take it that way.
-  std::vector<bool> by_round(graph.values.size(), true);
-  for (const Effort& effort : efforts) {
-    for (const Effort::Need& need : effort.needs) {
-      ++uses[need.value];
-      if (!need.aligned) by_round[need.value] = false;
-    }
-  }
-  const auto bytes_of = [&](ValueId value, int producer) -> int64_t {
-    if (producer >= analysis.first_of_tail || uses[value] == 0) return 0;
-    const Spot& spot = placement.spots[producer];
-    return least_bytes(spreads, value) * std::ssize(spreads.devices_of(spreads.of(value))) /
-           (std::ssize(placement.stages[spot.stage]) * spot.rounds);
-  };
-  std::vector<int64_t> bytes(graph.values.size());
-  std::vector<int64_t> live(placement.stages.size());
-  std::vector<int64_t> peak(live.size());
-  std::vector<int> done(graph.nodes.size());
-  std::vector<int> reads(graph.values.size());
-  for (const Task& task : order) {
-    const Spot& spot = placement.spots[task.node];
-    for (const ValueId output : graph.nodes[task.node].outputs) {
-      if (output == kNoValue) continue;
-      if (done[task.node] == 0) bytes[output] = bytes_of(output, task.node);
-      live[spot.stage] += bytes[output];
-    }
-    peak[spot.stage] = std::max(peak[spot.stage], live[spot.stage]);
-    const bool is_last = ++done[task.node] == spot.rounds;
-    for (const Effort::Need& need : efforts[task.node].needs) {
-      const Spot& from = placement.spots[need.producer];
-      if ((!by_round[need.value] && !is_last) || ++reads[need.value] % uses[need.value] != 0) continue;
-      live[from.stage] -= bytes[need.value] * (by_round[need.value] ? 1 : from.rounds);
-    }
-  }
-  for (size_t stage = 0; stage < peak.size(); ++stage) {
-    for (const int device : placement.stages[stage])
-      least[device] = std::max(least[device], state[device] + peak[stage]);
+  StageMemory memory(shardings, efforts);
+  for (const Task& task : order) memory.run(task);
+  const Stages& stages = shardings.device_map.stages;
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    for (const int device : stages[stage]) least[device] = std::max(least[device], state[device] + memory.peak(stage));
   }
   return least;
 }

@@ -1,18 +1,18 @@
-// Rough times and sizes for a placement, from the graph alone. They order its work and rank it among the others,
-// which is far cheaper than writing out every piece for the simulator.
+// Rough times and sizes for a device map, from the graph alone. They order its work and rank it among the others, which
+// is far cheaper than lowering it for the simulator.
 #pragma once
 
 #include <span>
 #include <vector>
 
-#include "plan/propagate/spreads.h"
+#include "plan/propagate/shardings.h"
 
 namespace tutti {
 
-/// One micro-batch of one node, on all the devices that share it.
+/// One micro-batch of one node, on all the devices that run it.
 struct Task {
   int node = 0;
-  int round = 0;
+  int micro_batch = 0;
 };
 
 /// The same for each task of a node. A view has none: its readers depend on what it views.
@@ -27,12 +27,18 @@ struct Effort {
   };
 
   double seconds = 0;
+  /// For all its tasks together: the time of the gathers and reductions that run beside other nodes.
+  double background_seconds = 0;
   std::vector<Need> needs;
 };
 
-std::vector<Effort> efforts_of(const Spreads& spreads);
+std::vector<Effort> efforts_of(const Shardings& shardings);
+
+/// The time of a schedule, with what its stages cannot hide of their collectives in the background.
+double with_background(const Shardings& shardings, std::span<const Effort> efforts, double seconds);
 
 /// For each device, about the least memory that running the tasks in this order takes.
-std::vector<int64_t> least_memory(const Spreads& spreads, std::span<const Effort> efforts, std::span<const Task> order);
+std::vector<int64_t> least_memory(const Shardings& shardings, std::span<const Effort> efforts,
+                                  std::span<const Task> order);
 
 }  // namespace tutti

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/collective.h"
 #include "plan/cost/timeline.h"
 #include "plan/fusion/generate.h"
 #include "plan/optimize/chains.h"
@@ -19,24 +20,22 @@ class MemoryWalk {
       : plan_(plan),
         program_(plan.program),
         held_(problem.held),
-        shared_(problem.machine.shared_memory),
+        shared_(problem.cluster.shared_memory),
         forecast_(forecast),
         values_(program_.values.size()),
-        used_(problem.machine.size()) {
+        used_(problem.cluster.size()) {
     for (const Node& node : program_.nodes) {
       for (const ValueId input : node.inputs) ++values_[input].uses;
     }
     for (const ValueId output : program_.outputs) ++values_[output].uses;
     const std::vector<int> replacements = problem.replacements();
     auto part = program_.inputs.begin();
-    for (size_t i = 0; i < problem.inputs.size(); ++i) {
-      for (const Share& share : plan.input_layouts[i].shares) {
-        // The old value of what is replaced is kept, in case the run fails.
-        if (!problem.inputs[i].donated || replacements[i] >= 0) ++values_[*part].uses;
-        // One that nothing reads is freed before the run begins.
-        if (values_[*part].uses > 0) allocate(*part, shared_ ? std::max(share.device, 0) : share.device, -1);
-        ++part;
-      }
+    for (const auto [input, device] : plan.input_parts()) {
+      // The old value of what is replaced is kept, in case the run fails.
+      if (!problem.inputs[input].donated || replacements[input] >= 0) ++values_[*part].uses;
+      // One that nothing reads is freed before the run begins.
+      if (values_[*part].uses > 0) allocate(*part, shared_ ? std::max(device, 0) : device, -1);
+      ++part;
     }
     for (int device = 0; device < std::ssize(used_); ++device) forecast.devices[device].peak_bytes = used_[device];
   }
@@ -128,22 +127,26 @@ class MemoryWalk {
   }
 
   bool copies(const Node& node) const {
-    if (node.op == ops::kTransfer) return !shared_;
-    if (node.op == ops::kTake) return cut_of(node).outer > 1;
-    return node.op == ops::kPack && !values_[node.inputs.front()].dense;
+    if (is_copy(node)) return !shared_;
+    if (node.op == OpKind::kNarrow) return shard_dim_of(node).outer > 1;
+    return node.op == OpKind::kSend && !values_[node.inputs.front()].dense;
   }
 
   bool stays_dense(const Node& node) const {
     const ValueId source = node.inputs.front();
-    if (!values_[source].dense || node.op == ops::kSlice || node.op == ops::kExpand) return false;
-    return node.op != ops::kTake || is_contiguous(program_.values[source], cut_of(node));
+    if (!values_[source].dense || node.op == OpKind::kSlice || node.op == OpKind::kExpand) return false;
+    return node.op != OpKind::kNarrow || is_contiguous(program_.values[source], shard_dim_of(node));
   }
 
   int64_t scratch_of(const Node& node) const {
     if (node.work == Work::kNone) return 0;
-    if (node.op == ops::kGenerated) return partial_bytes(node);
+    if (node.op == OpKind::kGenerated) return partial_bytes(node);
+    if (node.op == OpKind::kUnpack) {
+      const Type& stack = program_.values[node.inputs.front()];
+      return stack.rank() == 2 ? stack.bytes() / stack.shape.front() : 0;
+    }
     int64_t bytes = 0;
-    if (node.op == ops::kChain) {
+    if (node.op == OpKind::kChain) {
       const Chain& chain = chain_in(node);
       for (size_t i = 0; i < node.outputs.size(); i += chain.outputs.size()) bytes += size_of(node.outputs[i]);
       return bytes * temporaries_of(chain);
@@ -159,7 +162,7 @@ class MemoryWalk {
       // A learned bias first gets a gradient for every sample and head.
       if (node.outputs.size() == 4 && node.outputs.back() != kNoValue) bytes += scores;
     }
-    const Rule* rule = find_rule(node.op);
+    const Rule* rule = find_rule(node.op.name());
     if (rule == nullptr) return 0;
     if (rule->needs_scratch) bytes = size_of(node.inputs.front());
     for (const ValueId input : node.inputs) {
@@ -177,15 +180,15 @@ class MemoryWalk {
   std::vector<int64_t> used_;
 };
 
-/// Unless the plan is frugal, a machine makes room for all that it will receive when the run starts, and may hold all
-/// that it sends until the run ends.
-void add_parcels(const Machine& machine, const Plan& plan, Forecast& forecast) {
+/// If its memory policy receives ahead, a machine makes room for all that it will receive when the run starts, and may
+/// hold all that it sends until the run ends.
+void add_messages(const Cluster& cluster, const Plan& plan, Forecast& forecast) {
   std::vector<bool> is_input(plan.program.values.size());
   for (const ValueId input : plan.program.inputs) is_input[input] = true;
   for (size_t n = 0; n < plan.steps.size(); ++n) {
     const Node& node = plan.program.nodes[n];
     const int sender = plan.steps[n].sender;
-    if (node.op != ops::kTransfer || !machine.crosses(sender, node.device)) continue;
+    if (node.op != OpKind::kTransfer || !cluster.crosses(sender, node.device)) continue;
     const int64_t bytes = plan.program.values[node.outputs.front()].bytes();
     forecast.devices[node.device].peak_bytes += bytes;
     if (sender != kHost && !is_input[node.inputs.front()]) forecast.devices[sender].peak_bytes += bytes;
@@ -204,17 +207,19 @@ std::string largest_text(const std::vector<Forecast::Tensor>& tensors) {
 }
 
 Forecast simulate(const Problem& problem, const Plan& plan) {
-  const Machine& machine = problem.machine;
-  Forecast forecast{.devices = std::vector<Forecast::Device>(machine.size())};
+  const Cluster& cluster = problem.cluster;
+  Forecast forecast{.devices = std::vector<Forecast::Device>(cluster.size())};
   MemoryWalk memory(problem, plan, forecast);
-  Timeline timeline(machine, plan);
+  Timeline timeline(cluster, plan);
   for (int n = 0; n < std::ssize(plan.program.nodes); ++n) {
     const double busy = timeline.add(n, memory.visit(n));
     if (const int device = plan.program.nodes[n].device; device != kHost) forecast.devices[device].busy_seconds += busy;
   }
   forecast.seconds = timeline.seconds();
   memory.name_the_largest();
-  if (timeline.is_eager()) add_parcels(machine, plan, forecast);
+  for (int device = 0; device < cluster.size(); ++device)
+    forecast.devices[device] = Forecast::Device(forecast.devices[plan.groups.leader_of(device)]);
+  if (timeline.is_eager()) add_messages(cluster, plan, forecast);
   return forecast;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/collective.h"
 #include "plan/optimize/chains.h"
 
 namespace tutti {
@@ -12,15 +13,15 @@ constexpr double kShareOnDevice = 1.0 / 3;
 
 /// A chain makes a pass over its tensors for each of its ops.
 double seconds_of(const Node& node, double bytes, const Graph& program, const Speeds& speeds) {
-  if (node.op != ops::kChain)
-    return speeds.seconds(node.work == Work::kNone && bytes > 0 ? Work::kPass : node.work, node.flops, bytes,
+  if (node.op != OpKind::kChain)
+    return speeds.seconds(node.work == Work::kNone && bytes > 0 ? Work::kMemoryBound : node.work, node.flops, bytes,
                           dtype_of_work(program, node));
   const Chain& chain = chain_in(node);
   double passes = 0;
   for (const Chain::Link& link : chain.links) passes += static_cast<double>(link.node.inputs.size() + 1);
   const auto item = static_cast<double>(item_size(program.values[node.outputs.front()].dtype));
   const auto links = static_cast<double>(chain.links.size());
-  return links * speeds.seconds(Work::kPass, node.flops / links, node.flops / links * item * passes / links);
+  return links * speeds.seconds(Work::kMemoryBound, node.flops / links, node.flops / links * item * passes / links);
 }
 
 double wire_seconds(const Graph& program, const Node& transfer, const LinkSpeed& link) {
@@ -39,12 +40,12 @@ double Timeline::Port::carry(double start, double seconds) {
   return end;
 }
 
-Timeline::Timeline(const Machine& machine, const Plan& plan)
-    : machine_(machine),
+Timeline::Timeline(const Cluster& cluster, const Plan& plan)
+    : cluster_(cluster),
       plan_(plan),
-      lanes_(machine.size()),
-      outgoing_(machine.ranks()),
-      incoming_(machine.ranks()),
+      lanes_(cluster.size()),
+      outgoing_(cluster.ranks()),
+      incoming_(cluster.ranks()),
       queued_(plan.steps.size()),
       finished_(plan.steps.size()) {}
 
@@ -52,15 +53,18 @@ double Timeline::add(int n, double bytes) {
   const Node& node = plan_.program.nodes[n];
   if (node.device == kHost) return 0;
   const int sender = plan_.steps[n].sender;
-  const bool copies = node.op == ops::kTransfer && !machine_.shared_memory;
+  const bool copies = is_copy(node) && !cluster_.shared_memory;
   Lane& lane = lanes_[node.device];
-  lane.has_only_uploads = lane.has_only_uploads && copies && sender == kHost;
-  const double busy = copies ? 0 : seconds_of(node, bytes, plan_.program, machine_.devices[node.device].speeds);
+  lane.has_only_uploads = lane.has_only_uploads && copies && node.op == OpKind::kTransfer && sender == kHost;
+  double busy = copies ? 0 : seconds_of(node, bytes, plan_.program, cluster_.devices[node.device].speeds);
   const double ready = ready_at(n);
-  if (copies) {
-    finished_[n] = machine_.crosses(sender, node.device) ? add_parcel(n, ready) : add_copy(n, ready);
+  if (node.op == OpKind::kCollective) {
+    finished_[n] = add_collective(n, ready);
+  } else if (copies) {
+    finished_[n] = cluster_.crosses(sender, node.device) ? add_message(n, ready) : add_transfer(n, ready);
   } else {
-    finished_[n] = add_kernel(n, ready, busy);
+    busy = add_kernel(n, ready, busy);
+    finished_[n] = lane.computed;
   }
   queued_[n] = lane.queued;
   end_ = std::max({end_, finished_[n], lane.incoming});
@@ -71,68 +75,124 @@ double Timeline::add(int n, double bytes) {
 double Timeline::ready_at(int n) {
   const Node& node = plan_.program.nodes[n];
   double ready = 0;
-  for (const int other : plan_.steps[n].fences) {
+  for (const int other : plan_.steps[n].events) {
     const bool is_held =
-        is_eager() && node.op == ops::kRelease && machine_.crosses(node.device, plan_.program.nodes[other].device);
+        is_eager() && node.op == OpKind::kRelease && cluster_.crosses(node.device, plan_.program.nodes[other].device);
     if (!is_held) ready = std::max(ready, finished_[other]);
   }
   for (const auto [device, count] : plan_.steps[n].waits) {
-    const int other = plan_.streams[device][count - 1];
-    if (machine_.shared_memory) ready = std::max(ready, finished_[other] + machine_.link(device, node.device).latency);
+    const int other = plan_.device_nodes[device][count - 1];
+    if (cluster_.shared_memory) ready = std::max(ready, finished_[other] + cluster_.link(device, node.device).latency);
     double& queued = lanes_[node.device].queued;
-    if (!machine_.crosses(device, node.device)) queued = std::max(queued, queued_[other]);
+    if (!cluster_.crosses(device, node.device)) queued = std::max(queued, queued_[other]);
   }
   return ready;
 }
 
-double Timeline::add_parcel(int n, double ready) {
+double Timeline::add_message(int n, double ready) {
   const Node& node = plan_.program.nodes[n];
   const int sender = plan_.steps[n].sender;
-  const LinkSpeed& link = machine_.link(sender, node.device);
+  const LinkSpeed& link = cluster_.link(sender, node.device);
   const double wire = wire_seconds(plan_.program, node, link);
   const double start = is_eager() ? ready : std::max(ready, lanes_[node.device].computed);
   const auto size = static_cast<double>(plan_.program.values[node.outputs.front()].bytes());
   for (const int end : {std::max(sender, 0), node.device}) {
     lanes_[end].computed +=
-        link.core_seconds + (machine_.devices[end].accelerator ? 0 : size * link.core_seconds_per_byte);
+        link.core_seconds + (cluster_.devices[end].accelerator ? 0 : size * link.core_seconds_per_byte);
   }
-  return link.latency + std::max(outgoing_[machine_.rank_of(sender)].carry(start, wire),
-                                 incoming_[machine_.rank_of(node.device)].carry(start, wire));
+  return link.latency + std::max(outgoing_[cluster_.rank_of(sender)].carry(start, wire),
+                                 incoming_[cluster_.rank_of(node.device)].carry(start, wire));
 }
 
-double Timeline::add_copy(int n, double ready) {
+/// When a copy has left its sender, whose group feeds all of the receiver's.
+double Timeline::leave(int sender, int receiver, double start, double seconds) {
+  if (sender == kHost) return 0;
+  const DeviceGroups& groups = plan_.groups;
+  const int leader = groups.leader_of(sender);
+  return lanes_[leader].out.carry(start, seconds * groups.size_of(receiver) / groups.size_of(leader));
+}
+
+double Timeline::add_transfer(int n, double ready) {
   const Node& node = plan_.program.nodes[n];
   const int sender = plan_.steps[n].sender;
-  const Machine::Device& device = machine_.devices[node.device];
-  const LinkSpeed& link = machine_.link(sender, node.device);
+  const Cluster::Device& device = cluster_.devices[node.device];
+  const LinkSpeed& link = cluster_.link(sender, node.device);
   const double wire = wire_seconds(plan_.program, node, link);
   Lane& lane = lanes_[node.device];
   lane.incoming += wire;
-  if (device.accelerator && lane.has_only_uploads && machine_.ranks() == 1 && !plan_.recipe.frugal) return 0;
+  if (device.accelerator && lane.has_only_uploads && cluster_.ranks() == 1 && plan_.config.memory.overlaps_copies())
+    return 0;
   // Its buffer is free only once the earlier kernels are over.
-  const double start = std::max({ready, lane.computed, lane.queued});
+  const double start = std::max({ready, lane.computed, lane.queued, sender == kHost ? 0 : lane.copied[0]});
   (device.accelerator ? lane.queued : lane.computed) += device.speeds.op_seconds;
-  const double shared =
-      std::max(lane.in.carry(start, wire), sender == kHost ? 0 : lanes_[sender].out.carry(start, wire));
-  // Each link gets its share of a port at least, so a short copy doesn't wait for the long ones of other links.
-  const double links = static_cast<double>(machine_.size()) / machine_.ranks();
-  double& arrived = lane.arrived[sender];
-  arrived = std::min(shared, std::max(start, arrived) + links * wire);
-  return arrived + link.latency;
+  const double end = std::max(lane.in.carry(start, wire), leave(sender, node.device, start, wire));
+  if (sender != kHost) lane.copied[0] = end;
+  return end + link.latency;
 }
 
+double Timeline::add_collective(int n, double ready) {
+  const Node& node = plan_.program.nodes[n];
+  const Pulls& pulls = body_of<Pulls>(node);
+  const Speeds& speeds = cluster_.devices[node.device].speeds;
+  const auto item = static_cast<double>(item_size(plan_.program.values[node.outputs.front()].dtype));
+  Lane& lane = lanes_[node.device];
+  double& stream = lane.copied[pulls.in_background ? 1 : 0];
+  const double start = std::max({ready, lane.computed, lane.queued, stream});
+  // Its copies follow one another, each with a short gap.
+  double gaps = 0;
+  double wire = 0;
+  double latency = 0;
+  std::map<int, double> by_leader;
+  for (const Pulls::Copy& copy : pulls.copies) {
+    const double bytes = item * static_cast<double>(copy.count);
+    gaps += kShareOnDevice * speeds.op_seconds;
+    if (copy.from == node.device) {
+      gaps += 2 * bytes / speeds.memory;
+      continue;
+    }
+    const LinkSpeed& link = cluster_.link(copy.from, node.device);
+    wire += bytes / link.bytes_per_second;
+    by_leader[plan_.groups.leader_of(copy.from)] += bytes / link.bytes_per_second;
+    latency = std::max(latency, link.latency);
+  }
+  lane.incoming += wire;
+  lane.queued += kShareOnDevice * speeds.op_seconds * static_cast<double>(pulls.copies.size()) + speeds.op_seconds;
+  stream = lane.in.carry(start, wire);
+  for (const auto& [leader, seconds] : by_leader) stream = std::max(stream, leave(leader, node.device, start, seconds));
+  if (pulls.in_background) {
+    lane.background.push_back(n);
+  } else {
+    stream = share_with_background(lane, start, wire, stream);
+  }
+  stream += gaps;
+  return stream + latency;
+}
+
+/// A port has put a copy behind those of the background, until `end`. But their two streams run side by side, each at
+/// half the link's rate. Returns when the copy ends so, and puts the background off by as much as it has lost.
+double Timeline::share_with_background(Lane& lane, double start, double wire, double end) {
+  const double remaining = lane.copied[1] - start;
+  if (remaining <= wire) return end;
+  std::erase_if(lane.background, [&](int n) { return finished_[n] <= start; });
+  for (const int n : lane.background) finished_[n] += wire;
+  lane.copied[1] += wire;
+  return std::min(end, std::max(start + 2 * wire, end - remaining));
+}
+
+/// Returns its time on the device.
 double Timeline::add_kernel(int n, double ready, double seconds) {
   const Node& node = plan_.program.nodes[n];
-  const Machine::Device& device = machine_.devices[node.device];
+  const Cluster::Device& device = cluster_.devices[node.device];
   Lane& lane = lanes_[node.device];
   if (device.accelerator) {
-    const double kernels = node.op == ops::kChain ? static_cast<double>(chain_in(node).links.size()) : 1;
+    const double kernels = node.op == OpKind::kChain ? static_cast<double>(chain_in(node).links.size()) : 1;
     const double launching = std::min(seconds, kernels * device.speeds.op_seconds);
     lane.queued += launching;
     // A view is nothing but the worker's time.
     seconds = seconds > launching ? seconds - (1 - kShareOnDevice) * launching : 0;
   }
-  return lane.computed = std::max({ready, lane.computed, lane.queued}) + seconds;
+  lane.computed = std::max({ready, lane.computed, lane.queued}) + seconds;
+  return seconds;
 }
 
 }  // namespace tutti

@@ -1,6 +1,7 @@
 // When each node of a plan is done, for the simulator.
 #pragma once
 
+#include <array>
 #include <map>
 #include <vector>
 
@@ -8,10 +9,11 @@
 
 namespace tutti {
 
+/// A leader's time is that of all its group.
 /// It is for a run in a steady loop, whose first uploads went beside the run before it where the executor allows that.
 class Timeline {
  public:
-  Timeline(const Machine& machine, const Plan& plan);
+  Timeline(const Cluster& cluster, const Plan& plan);
 
   /// Takes the nodes in order, with the bytes that each reads and writes. Returns how long its device is busy with it.
   double add(int n, double bytes);
@@ -19,7 +21,7 @@ class Timeline {
   double seconds() const { return end_; }
 
   /// Between machines, all receives are posted when the run starts, and nobody waits for a send.
-  bool is_eager() const { return machine_.ranks() > 1 && !plan_.recipe.frugal; }
+  bool is_eager() const { return cluster_.ranks() > 1 && plan_.config.memory.receives_ahead(); }
 
  private:
   /// One end of some links. Copies that overlap share it, and are slowed by nothing at their other ends.
@@ -40,18 +42,23 @@ class Timeline {
     /// The time on the wire of all that it receives.
     double incoming = 0;
     bool has_only_uploads = true;
-    /// For each sender, when its last copy to this device is over.
-    std::map<int, double> arrived;
+    /// When each of its two streams for copies is free.
+    std::array<double, 2> copied{};
+    /// The collectives on the second, which may still be under way.
+    std::vector<int> background;
     Port out;
     Port in;
   };
 
   double ready_at(int n);
-  double add_parcel(int n, double ready);
-  double add_copy(int n, double ready);
+  double add_message(int n, double ready);
+  double add_transfer(int n, double ready);
+  double add_collective(int n, double ready);
+  double share_with_background(Lane& lane, double start, double wire, double end);
   double add_kernel(int n, double ready, double seconds);
+  double leave(int sender, int receiver, double start, double seconds);
 
-  const Machine& machine_;
+  const Cluster& cluster_;
   const Plan& plan_;
   std::vector<Lane> lanes_;
   /// Each machine's network, which its devices share.

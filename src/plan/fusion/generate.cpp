@@ -13,8 +13,8 @@
 namespace tutti {
 namespace {
 
-bool generates_for(const Machine& machine, const Node& node) {
-  return node.device != kHost && node.work != Work::kUnruled && machine.devices[node.device].generates_kernels();
+bool generates_for(const Cluster& cluster, const Node& node) {
+  return node.device != kHost && node.work != Work::kFallback && cluster.devices[node.device].generates_kernels();
 }
 
 /// The name of the argument to guard, and how many values it may have. Null if the node needs no guard of its own.
@@ -30,32 +30,34 @@ std::pair<const char*, int64_t> indices_of(const Graph& program, const Node& nod
 }
 
 bool is_repeatable(const Node& node) {
-  const Rule* rule = find_rule(node.op);
+  const Rule* rule = find_rule(node.op.name());
   const auto takes_number = [](const Arg& arg) { return std::holds_alternative<Slot>(arg.value); };
-  return is_transparent_view(node) || node.op == ops::kGuard ||
+  return is_transparent_view(node) || node.op == OpKind::kGuard ||
          (rule != nullptr && rule->formula != nullptr && node.inputs.size() == 1 && node.outputs.size() == 1 &&
           std::ranges::none_of(node.args, takes_number));
 }
 
 }  // namespace
 
-void add_guards(Graph& program, const Machine& machine) {
+void add_guards(Graph& program, const Cluster& cluster) {
   for (Node& node : std::exchange(program.nodes, {})) {
     const auto [name, size] =
-        generates_for(machine, node) ? indices_of(program, node) : std::pair<const char*, int64_t>();
+        generates_for(cluster, node) ? indices_of(program, node) : std::pair<const char*, int64_t>();
     if (size > 0) {
       ValueId& indices = node.inputs[std::get<Operand>(*node.find(name)).index];
       Type type = program.values[indices];
       type.dense = true;
       if (type.dtype != DType::kInt) type.dtype = DType::kLong;
-      Node guard{
-          .op = ops::kGuard,
-          .args = {{"self", Operand{0}}, {"size", size}, {"ignore_index", std::monostate{}}, {"stands_for", node.op}},
-          .inputs = {indices},
-          .outputs = {program.add_value(std::move(type))},
-          .origin = node.origin,
-          .device = node.device,
-          .work = Work::kPass};
+      Node guard{.op = OpKind::kGuard,
+                 .args = {{"self", Operand{0}},
+                          {"size", size},
+                          {"ignore_index", std::monostate{}},
+                          {"stands_for", node.op.name()}},
+                 .inputs = {indices},
+                 .outputs = {program.add_value(std::move(type))},
+                 .origin = node.origin,
+                 .device = node.device,
+                 .work = Work::kMemoryBound};
       if (const auto* ignored = std::get_if<int64_t>(node.find("ignore_index"))) {
         guard.set("ignore_index", *ignored);
         // The guard turns an ignored label outside the classes into their neighbour.
@@ -69,7 +71,7 @@ void add_guards(Graph& program, const Machine& machine) {
   }
 }
 
-void merge_duplicates(Graph& program, const Machine& machine) {
+void merge_duplicates(Graph& program, const Cluster& cluster) {
   std::vector<ValueId> renamed(program.values.size());
   std::iota(renamed.begin(), renamed.end(), 0);
   std::vector<bool> is_output(renamed.size());
@@ -77,12 +79,12 @@ void merge_duplicates(Graph& program, const Machine& machine) {
   std::multimap<ValueId, const Node*> by_operand;
   for (Node& node : program.nodes) {
     for (ValueId& input : node.inputs) input = renamed[input];
-    if (!generates_for(machine, node) || !is_repeatable(node) || is_output[node.outputs.front()]) continue;
+    if (!generates_for(cluster, node) || !is_repeatable(node) || is_output[node.outputs.front()]) continue;
     const auto is_equal = [&](const auto& entry) {
       const Node& other = *entry.second;
       if (other.op != node.op || program.values[other.outputs.front()] != program.values[node.outputs.front()])
         return false;
-      if (node.op == ops::kGuard) return std::equal(node.args.begin(), node.args.end() - 1, other.args.begin());
+      if (node.op == OpKind::kGuard) return std::equal(node.args.begin(), node.args.end() - 1, other.args.begin());
       // What the backward pass computes again, it does so as not to keep it.
       return other.args == node.args && (node.work == Work::kNone || other.origin.backward == node.origin.backward);
     };
@@ -96,14 +98,14 @@ void merge_duplicates(Graph& program, const Machine& machine) {
   drop_dead_nodes(program);
 }
 
-void generate_kernels(Graph& program, const Machine& machine, bool frugal) {
-  if (std::ranges::none_of(machine.devices, &Machine::Device::generates_kernels)) return;
-  add_guards(program, machine);
-  merge_duplicates(program, machine);
-  FusionTasks tasks(program, machine);
+void generate_kernels(Graph& program, const Cluster& cluster, MemoryPolicy memory) {
+  if (std::ranges::none_of(cluster.devices, &Cluster::Device::generates_kernels)) return;
+  add_guards(program, cluster);
+  merge_duplicates(program, cluster);
+  FusionTasks tasks(program, cluster);
   recompute_cheap_values(tasks);
   merge_loops(tasks);
-  gather_tables(tasks, machine, frugal);
+  gather_tables(tasks, cluster, memory);
   std::move(tasks).write_back();
 }
 

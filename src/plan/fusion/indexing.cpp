@@ -37,21 +37,21 @@ bool fit_to_shape(Loop& loop, const Access& access, const Shape& shape) {
 }
 
 bool is_transparent_view(const Node& node) {
-  return node.op == ops::kReshape || node.op == ops::kPermute || node.op == ops::kExpand;
+  return node.op == OpKind::kReshape || node.op == OpKind::kPermute || node.op == OpKind::kExpand;
 }
 
 bool look_through(Loop& loop, TypedTerm& load, const Graph& program, const Node& view) {
   const ValueId source = view.inputs.front();
   const Shape& from = program.values[source].shape;
   if (load.access.offset != 0) return false;
-  if (view.op == ops::kReshape) {
+  if (view.op == OpKind::kReshape) {
     if (!fit_to_shape(loop, load.access, from)) return false;
   } else {
     const Shape& to = program.values[load.index].shape;
     const Ints source_strides = dense_strides(from, {});
     Ints strides(to.size());
     for (size_t dim = 0; dim < to.size(); ++dim) {
-      const int64_t own = view.op == ops::kPermute
+      const int64_t own = view.op == OpKind::kPermute
                               ? (std::get<Ints>(*view.find("dims"))[dim] + std::ssize(from)) % std::ssize(from)
                               : static_cast<int64_t>(dim) - (std::ssize(to) - std::ssize(from));
       if (own >= 0 && from[own] != 1) strides[dim] = source_strides[own];

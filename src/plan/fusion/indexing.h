@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "graph/loop.h"
+#include "ir/loop.h"
 
 namespace tutti {
 

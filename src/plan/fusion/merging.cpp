@@ -48,7 +48,7 @@ class LoopMerger {
         for (const ValueId value : reads) last_reader_[value] = home;
       } else if (node.work != Work::kNone) {
         progress.bytes += tasks_.bytes_of(writes);
-        progress.heavy_nodes += is_heavy(node.work) ? 1 : 0;
+        progress.compute_bound_nodes += is_compute_bound(node.work) ? 1 : 0;
       }
       for (const ValueId value : reads) {
         if (const int maker = follow(maker_[value]); maker >= 0 && maker != home) places_[maker].is_open = false;
@@ -60,7 +60,7 @@ class LoopMerger {
   /// What the nodes of a device that stay as they are have done so far.
   struct Progress {
     int64_t bytes = 0;
-    int heavy_nodes = 0;
+    int compute_bound_nodes = 0;
   };
 
   struct Place {
@@ -100,7 +100,7 @@ class LoopMerger {
            (operands <= result || places_[late].before.bytes - places_[early].before.bytes < result);
   }
 
-  /// Past heavy nodes, only if its result takes little more memory meanwhile than is spared. An update
+  /// Past compute-bound nodes, only if its result takes little more memory meanwhile than is spared. An update
   /// that came early could not be written over the old value.
   bool may_bring_forward(int late, int early) const {
     const FusionTask& task = tasks_.all[late];
@@ -111,7 +111,7 @@ class LoopMerger {
       if (follow(maker_[value]) == early && readers_[value] == 1) spared += tasks_.program().values[value].bytes();
     }
     const ValueId result = task.loops.front().stores.back().index;
-    return places_[late].before.heavy_nodes == places_[early].before.heavy_nodes ||
+    return places_[late].before.compute_bound_nodes == places_[early].before.compute_bound_nodes ||
            tasks_.program().values[result].bytes() <= (is_output_[result] ? little : little + spared);
   }
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "graph/loop.h"
+#include "ir/loop.h"
 
 namespace tutti {
 

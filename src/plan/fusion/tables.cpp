@@ -16,11 +16,11 @@ constexpr int64_t kEarlyShare = 64;
 
 struct Table {
   int place = 0;
-  /// How many heavy nodes its device has run by then.
-  int heavy_nodes = 0;
+  /// How many compute-bound nodes its device has run by then.
+  int compute_bound_nodes = 0;
   int64_t bytes = 0;
   bool is_open = true;
-  /// Its operands take no more memory than its results, so it may wait past heavy nodes.
+  /// Its operands take no more memory than its results, so it may wait past compute-bound nodes.
   bool can_wait = true;
 };
 
@@ -33,11 +33,12 @@ void move_loops(FusionTask& from, FusionTask& to, bool in_front) {
 
 }  // namespace
 
-void gather_tables(FusionTasks& tasks, const Machine& machine, bool frugal) {
+void gather_tables(FusionTasks& tasks, const Cluster& cluster, MemoryPolicy memory) {
   const Graph& program = tasks.program();
-  int64_t most_bytes = frugal ? 0 : INT64_MAX;
+  int64_t most_bytes = !memory.batches_kernels() ? 0 : INT64_MAX;
   for (const FusionTask& task : tasks.all) {
-    if (frugal && !task.loops.empty()) most_bytes = std::max(most_bytes, tasks.bytes_of(tasks.writes(task)));
+    if (!memory.batches_kernels() && !task.loops.empty())
+      most_bytes = std::max(most_bytes, tasks.bytes_of(tasks.writes(task)));
   }
   std::vector<bool> is_input(program.values.size());
   std::vector<bool> is_output(is_input.size());
@@ -47,7 +48,7 @@ void gather_tables(FusionTasks& tasks, const Machine& machine, bool frugal) {
   std::vector<Table> tables;
   std::vector<int> table_of(is_input.size(), -1);
   std::map<std::pair<int, Ints>, int> latest;
-  std::map<int, int> heavy_nodes;
+  std::map<int, int> compute_bound_nodes;
   for (int place = 0; place < std::ssize(tasks.all); ++place) {
     FusionTask& task = tasks.all[place];
     if (task.node < 0) continue;
@@ -57,7 +58,7 @@ void gather_tables(FusionTasks& tasks, const Machine& machine, bool frugal) {
     }
     const int device = tasks.node_of(task).device;
     if (task.loops.empty()) {
-      heavy_nodes[device] += is_heavy(tasks.node_of(task).work) ? 1 : 0;
+      compute_bound_nodes[device] += is_compute_bound(tasks.node_of(task).work) ? 1 : 0;
       continue;
     }
     const std::vector<ValueId> writes = tasks.writes(task);
@@ -65,7 +66,7 @@ void gather_tables(FusionTasks& tasks, const Machine& machine, bool frugal) {
     // A new value of the program's that came early could not be written over its old one.
     const bool can_be_early = !reads.empty() && std::ranges::all_of(reads, [&](ValueId v) { return is_input[v]; }) &&
                               std::ranges::none_of(writes, [&](ValueId v) { return is_output[v]; });
-    const int64_t early_bytes = frugal ? kTinyBytes : machine.devices[device].memory / kEarlyShare;
+    const int64_t early_bytes = !memory.batches_kernels() ? kTinyBytes : cluster.devices[device].memory / kEarlyShare;
     const int64_t operands = tasks.bytes_of(reads);
     const bool can_wait = operands <= std::max(bytes, kTinyBytes);
 
@@ -74,15 +75,15 @@ void gather_tables(FusionTasks& tasks, const Machine& machine, bool frugal) {
     int& id = latest.try_emplace({device, std::move(kind)}, -1).first->second;
     Table* table = id < 0 ? nullptr : &tables[id];
     if (table != nullptr && table->is_open && table->bytes <= most_bytes - bytes &&
-        (table->can_wait || table->heavy_nodes == heavy_nodes[device])) {
+        (table->can_wait || table->compute_bound_nodes == compute_bound_nodes[device])) {
       move_loops(tasks.all[table->place], task, true);
-      *table = {place, heavy_nodes[device], table->bytes + bytes, true, table->can_wait && can_wait};
+      *table = {place, compute_bound_nodes[device], table->bytes + bytes, true, table->can_wait && can_wait};
     } else if (table != nullptr && can_be_early && table->bytes + bytes <= early_bytes) {
       move_loops(task, tasks.all[table->place], false);
       table->bytes += bytes;
     } else {
       id = static_cast<int>(tables.size());
-      tables.push_back({place, heavy_nodes[device], bytes, true, can_wait});
+      tables.push_back({place, compute_bound_nodes[device], bytes, true, can_wait});
     }
     for (const ValueId value : writes) table_of[value] = id;
   }

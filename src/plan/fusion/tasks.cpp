@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "plan/fusion/bucket_loops.h"
 #include "plan/fusion/indexing.h"
 #include "rules/table.h"
 
@@ -23,6 +24,11 @@ std::vector<int> listed(DimMask dims, const Loop& loop) {
   return list;
 }
 
+std::optional<Loop> loop_for(const Graph& program, const Node& node) {
+  std::optional<Loop> loop = loop_of_bucket(program, node);
+  return loop ? loop : loop_of(program, node);
+}
+
 /// A new value that holds a term which varies along `dims`.
 Store new_home(Graph& program, const Loop& loop, int term, DimMask dims) {
   Type type{loop.terms[term].dtype};
@@ -36,20 +42,20 @@ Store new_home(Graph& program, const Loop& loop, int term, DimMask dims) {
 
 }  // namespace
 
-FusionTasks::FusionTasks(Graph& program, const Machine& machine)
+FusionTasks::FusionTasks(Graph& program, const Cluster& cluster)
     : program_(program), base_(program.values.size()), view_(program.values.size(), -1) {
   std::iota(base_.begin(), base_.end(), 0);
   const int count = static_cast<int>(program.nodes.size());
   std::vector<int> loop_behind(program.values.size(), -1);
   for (int n = 0; n < count; ++n) {
     Node& node = program.nodes[n];
-    const bool generates = node.device != kHost && machine.devices[node.device].generates_kernels();
+    const bool generates = node.device != kHost && cluster.devices[node.device].generates_kernels();
     if (generates && is_transparent_view(node)) {
       base_[node.outputs.front()] = base_[node.inputs.front()];
       view_[node.outputs.front()] = n;
-    } else if (auto loop = generates ? loop_of(program, node) : std::nullopt) {
+    } else if (auto loop = generates ? loop_for(program, node) : std::nullopt) {
       // Messages name a kernel after its last op, and a cast or copy at its end would tell the reader nothing.
-      if (const int source = node.op == ops::kConvert ? loop_behind[base_[node.inputs.front()]] : -1; source >= 0)
+      if (const int source = node.op == OpKind::kConvert ? loop_behind[base_[node.inputs.front()]] : -1; source >= 0)
         node.set("stands_for", op_of(program.nodes[source]));
       for (const ValueId output : node.outputs) {
         if (output != kNoValue) loop_behind[output] = n;
@@ -69,7 +75,7 @@ void FusionTasks::put_guards_first() {
   std::vector<std::pair<size_t, FusionTask>> placed;
   for (FusionTask& task : std::exchange(all, {})) {
     if (task.node < 0) continue;
-    const size_t place = node_of(task).op == ops::kGuard ? ready_at[reads(task).front()] : placed.size() + 1;
+    const size_t place = node_of(task).op == OpKind::kGuard ? ready_at[reads(task).front()] : placed.size() + 1;
     for (const ValueId value : writes(task)) ready_at[value] = place;
     placed.emplace_back(place, std::move(task));
   }
@@ -81,6 +87,9 @@ void FusionTasks::add_loops(int node, Loop whole) {
   const Node origin = program_.nodes[node];
   for (TypedTerm& term : whole.terms) {
     if (term.opcode == Opcode::kLoad) term.index = origin.inputs[term.index];
+    // Each device of a group gets its own offset when the plan is instantiated.
+    const auto* variation = std::get_if<int64_t>(origin.find(kVaries));
+    if (term.opcode == Opcode::kIndex && variation != nullptr) term.index = static_cast<int>(*variation) + 1;
   }
   const std::vector<Store> stores = std::exchange(whole.stores, {});
   const std::vector<DimMask> variation = variation_of(whole);
@@ -112,12 +121,12 @@ void FusionTasks::add_loops(int node, Loop whole) {
   for (const ValueId output : origin.outputs) {
     if (output == kNoValue || program_.values[output].numel() > 0) continue;
     all.push_back({static_cast<int>(program_.nodes.size())});
-    program_.nodes.push_back({.op = ops::kFull,
+    program_.nodes.push_back({.op = OpKind::kFull,
                               .args = {{"value", int64_t{0}}},
                               .outputs = {output},
                               .origin = origin.origin,
                               .device = origin.device,
-                              .work = Work::kPass});
+                              .work = Work::kMemoryBound});
   }
 }
 
@@ -207,8 +216,11 @@ void FusionTasks::drop_unread_stores() {
 
 Node FusionTasks::generated_node(FusionTask& task) const {
   const Node& last = node_of(task);
-  Node node{
-      .op = ops::kGenerated, .origin = last.origin, .device = last.device, .work = Work::kPass, .flops = task.flops};
+  Node node{.op = OpKind::kGenerated,
+            .origin = last.origin,
+            .device = last.device,
+            .work = Work::kMemoryBound,
+            .flops = task.flops};
   std::unordered_map<ValueId, int> positions;
   const auto position_in = [&](std::vector<ValueId>& list, ValueId value) {
     const auto [entry, is_new] = positions.try_emplace(value, static_cast<int>(list.size()));

@@ -4,8 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "cluster/machine.h"
-#include "graph/loop.h"
+#include "cluster/cluster.h"
+#include "ir/loop.h"
+#include "plan/search/parallel_config.h"
 
 namespace tutti {
 
@@ -23,7 +24,7 @@ class FusionTasks {
  public:
   /// Cuts each formula into loops that make one value each, with at most one reduction, which comes last. Every point
   /// at which a value could go to memory is thereby a value of the program.
-  FusionTasks(Graph& program, const Machine& machine);
+  FusionTasks(Graph& program, const Cluster& cluster);
 
   std::vector<FusionTask> all;
 
@@ -66,7 +67,8 @@ void recompute_cheap_values(FusionTasks& tasks);
 /// Merges loops that share values into pointwise, row and column kernels.
 void merge_loops(FusionTasks& tasks);
 
-/// Gathers loops that are alike and independent into tables. With `frugal`, a table takes no more memory than one loop.
-void gather_tables(FusionTasks& tasks, const Machine& machine, bool frugal);
+/// Gathers loops that are alike and independent into tables. Unless the policy `batches_kernels`, a table takes no more
+/// memory than one loop.
+void gather_tables(FusionTasks& tasks, const Cluster& cluster, MemoryPolicy memory);
 
 }  // namespace tutti

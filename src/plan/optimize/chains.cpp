@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "ir/collective.h"
 #include "rules/table.h"
 
 namespace tutti {
@@ -22,7 +23,7 @@ void find_overwrites(Chain& chain) {
   for (size_t i = chain.links.size(); i-- > 0;) {
     Chain::Link& link = chain.links[i];
     const int self = self_of(link.node);
-    link.may_overwrite = self >= 0 && !needed[self] && find_rule(link.node.op)->in_place;
+    link.may_overwrite = self >= 0 && !needed[self] && find_rule(link.node.op.name())->in_place;
     for (const int input : link.node.inputs) needed[input] = true;
   }
   for (int value : chain.outputs) {
@@ -41,9 +42,7 @@ bool alike(const Chain& a, const Chain& b) {
   return a.outputs == b.outputs && std::ranges::equal(a.links, b.links, same);
 }
 
-bool is_view(const Node& node) {
-  return node.work == Work::kNone && node.op != ops::kTransfer && node.outputs.size() == 1;
-}
+bool is_view(const Node& node) { return node.work == Work::kNone && !is_copy(node) && node.outputs.size() == 1; }
 
 bool same_value(const Graph& program, const std::vector<int>& producer, ValueId a, ValueId b) {
   if (a == b || producer[a] < 0 || producer[b] < 0) return a == b;
@@ -100,7 +99,7 @@ struct Batch {
   std::vector<int> members;
   int64_t bytes = 0;
   bool open = true;
-  /// They take no memory and no time, so they may wait for each other past heavy nodes.
+  /// They take no memory and no time, so they may wait for each other past compute-bound nodes.
   bool of_counters = false;
 };
 
@@ -131,8 +130,8 @@ void merge(Graph& program, const std::vector<int>& members) {
 }  // namespace
 
 bool can_chain(const Graph& program, const Node& node) {
-  if (node.work != Work::kPass && node.work != Work::kCombine) return false;
-  const Rule* rule = find_rule(node.op);
+  if (node.work != Work::kMemoryBound && node.work != Work::kReduction) return false;
+  const Rule* rule = find_rule(node.op.name());
   if (rule == nullptr || !rule->batchable) return false;
   const Type& result = program.values[node.outputs.front()];
   return (is_floating(result.dtype) || (is_counter(result) && node.op == "aten::add.Tensor")) && result.numel() > 0 &&
@@ -140,7 +139,10 @@ bool can_chain(const Graph& program, const Node& node) {
 }
 
 Node chain_of(std::span<const Node> members, const std::vector<bool>& stored) {
-  Node node{.op = ops::kChain, .origin = members.back().origin, .device = members.back().device, .work = Work::kPass};
+  Node node{.op = OpKind::kChain,
+            .origin = members.back().origin,
+            .device = members.back().device,
+            .work = Work::kMemoryBound};
   std::unordered_map<ValueId, int> ids;
   for (const Node& member : members) {
     for (const ValueId input : member.inputs) {
@@ -178,13 +180,13 @@ Node chain_of(std::span<const Node> members, const std::vector<bool>& stored) {
   return node;
 }
 
-void batch_chains(Graph& program, bool frugal) {
-  int64_t limit = frugal ? 0 : INT64_MAX;
+void batch_chains(Graph& program, MemoryPolicy memory) {
+  int64_t limit = !memory.batches_kernels() ? 0 : INT64_MAX;
   const std::vector<int> producer = producers(program);
   for (Node& node : program.nodes) {
-    if (node.op != ops::kChain) continue;
+    if (node.op != OpKind::kChain) continue;
     merge_equal_inputs(program, producer, node);
-    if (frugal) limit = std::max(limit, bytes_of(program, node));
+    if (!memory.batches_kernels()) limit = std::max(limit, bytes_of(program, node));
   }
   clear_unused_views(program);
   std::vector<Batch> batches;
@@ -195,8 +197,9 @@ void batch_chains(Graph& program, bool frugal) {
     for (const ValueId input : node.inputs) {
       if (batch_of[input] >= 0) batches[batch_of[input]].open = false;
     }
-    if (is_heavy(node.work)) std::erase_if(open[node.device], [&](int batch) { return !batches[batch].of_counters; });
-    if (node.op != ops::kChain) continue;
+    if (is_compute_bound(node.work))
+      std::erase_if(open[node.device], [&](int batch) { return !batches[batch].of_counters; });
+    if (node.op != OpKind::kChain) continue;
     std::vector<int>& own = open[node.device];
     const int64_t bytes = bytes_of(program, node);
     std::erase_if(own, [&](int batch) { return !batches[batch].open; });
@@ -217,7 +220,7 @@ void batch_chains(Graph& program, bool frugal) {
   for (const Batch& batch : batches) {
     if (batch.members.size() > 1) merge(program, batch.members);
   }
-  std::erase_if(program.nodes, [](const Node& node) { return node.op.empty(); });
+  std::erase_if(program.nodes, [](const Node& node) { return node.op.name().empty(); });
 }
 
 int temporaries_of(const Chain& chain) {

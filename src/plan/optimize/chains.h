@@ -5,7 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "graph/graph.h"
+#include "ir/graph.h"
+#include "plan/search/parallel_config.h"
 
 namespace tutti {
 
@@ -14,9 +15,10 @@ bool can_chain(const Graph& program, const Node& node);
 /// One node for `members`, in order, of which those results are kept that `stored` marks.
 Node chain_of(std::span<const Node> members, const std::vector<bool>& stored);
 
-/// Merges chains that are alike and independent, where no heavy node lies between them. With `frugal`, a merged chain
-/// is no larger than the largest single one, since its temporaries are all alive at once.
-void batch_chains(Graph& program, bool frugal);
+/// Merges chains that are alike and independent, where no compute-bound node lies between them. Unless the policy
+/// `batches_kernels`, a merged chain is no larger than the largest single one, since its temporaries are all alive at
+/// once.
+void batch_chains(Graph& program, MemoryPolicy memory);
 
 /// The most temporaries that one member holds at once, besides its outputs.
 int temporaries_of(const Chain& chain);

@@ -12,27 +12,30 @@ constexpr int64_t kLeastOnGpu = int64_t{1} << 22;
 
 /// The node's results have their dimensions where its operands do, and it takes those in any order.
 bool passes_order_on(const Node& node) {
-  if (node.op == ops::kTake || node.op == ops::kJoin || node.op == ops::kTransfer || node.op == ops::kPack) return true;
-  const Rule* rule = find_rule(node.op);
-  return rule != nullptr && !rule->view && node.work != Work::kUnruled && (rule->any_strides || rule->channels_last);
+  if (node.find("in_order") != nullptr) return false;
+  if (node.op == OpKind::kNarrow || node.op == OpKind::kConcat || node.op == OpKind::kTransfer ||
+      node.op == OpKind::kSend)
+    return true;
+  const Rule* rule = find_rule(node.op.name());
+  return rule != nullptr && !rule->view && node.work != Work::kFallback && (rule->any_strides || rule->channels_last);
 }
 
 }  // namespace
 
-void put_channels_last(Graph& program, const Machine& machine) {
-  const bool generates = std::ranges::all_of(machine.devices, &Machine::Device::generates_kernels);
+void put_channels_last(Graph& program, const Cluster& cluster) {
+  const bool generates = std::ranges::all_of(cluster.devices, &Cluster::Device::generates_kernels);
   const auto gains = [&](const Node& node) {
     return node.work == Work::kConvolution &&
            (!generates ||
             (node.outputs.front() != kNoValue && program.values[node.outputs.front()].numel() >= kLeastOnGpu));
   };
-  if ((!generates && !std::ranges::all_of(machine.devices, &Machine::Device::has_own_cpu_kernels)) ||
+  if ((!generates && !std::ranges::all_of(cluster.devices, &Cluster::Device::has_own_cpu_kernels)) ||
       std::ranges::none_of(program.nodes, gains)) {
     return;
   }
   std::vector<bool> fixed(program.values.size());
   for (const Node& node : program.nodes) {
-    if (node.work == Work::kNone || passes_order_on(node)) continue;
+    if ((node.work == Work::kNone && node.op != OpKind::kSend) || passes_order_on(node)) continue;
     for (const ValueId input : node.inputs) fixed[input] = true;
   }
   std::vector<bool> changed(program.values.size());

@@ -9,7 +9,8 @@ namespace tutti {
 namespace {
 
 bool can_overwrite(const Node& node) {
-  return node.op == ops::kGenerated || node.op == ops::kFused || node.op == ops::kChain || node.op == ops::kScatter;
+  return node.op == OpKind::kGenerated || node.op == OpKind::kFused || node.op == OpKind::kChain ||
+         node.op == OpKind::kScatter;
 }
 
 bool has_any(const std::vector<ValueId>& values, const std::vector<bool>& marks) {
@@ -28,8 +29,8 @@ std::vector<bool> deferred_nodes(const Problem& problem, const Plan& plan) {
   const auto is_updated = [&](int input) { return input >= 0 && problem.inputs[input].updated; };
   std::vector<bool> is_old(program.values.size());
   std::vector<bool> feeds_update(is_old.size());
-  const std::vector<int> input_of = owners_of(program, program.inputs, plan.input_layouts);
-  const std::vector<int> output_of = owners_of(program, program.outputs, plan.output_layouts);
+  const std::vector<int> input_of = plan.input_owners();
+  const std::vector<int> output_of = plan.output_owners();
   for (const ValueId part : program.inputs)
     is_old[part] = is_updated(input_of[part]) && problem.inputs[input_of[part]].donated;
   for (const ValueId part : program.outputs) feeds_update[part] = is_updated(problem.replaces[output_of[part]]);
@@ -57,14 +58,14 @@ std::vector<bool> deferred_nodes(const Problem& problem, const Plan& plan) {
 }  // namespace
 
 bool can_defer(const Node& node) {
-  constexpr std::array kViews{ops::kPermute, ops::kReshape, ops::kExpand, ops::kSlice};
+  constexpr std::array kViews{OpKind::kPermute, OpKind::kReshape, OpKind::kExpand, OpKind::kSlice};
   return node.device != kHost && (can_overwrite(node) || std::ranges::count(kViews, node.op) > 0);
 }
 
 void defer_updates(const Problem& problem, Plan& plan) {
   const std::vector<bool> deferred = deferred_nodes(problem, plan);
   std::vector<Node> nodes = std::exchange(plan.program.nodes, {});
-  plan.program.nodes.reserve(nodes.size() + problem.machine.size());
+  plan.program.nodes.reserve(nodes.size() + problem.cluster.size());
   std::set<int> committing;
   for (const bool late : {false, true}) {
     for (size_t n = 0; n < nodes.size(); ++n) {
@@ -74,7 +75,7 @@ void defer_updates(const Problem& problem, Plan& plan) {
       plan.steps.emplace_back().deferred = late;
     }
   }
-  for (const int device : committing) plan.program.nodes.push_back({.op = ops::kCommit, .device = device});
+  for (const int device : committing) plan.program.nodes.push_back({.op = OpKind::kCommit, .device = device});
   plan.steps.resize(plan.program.nodes.size());
 }
 

@@ -83,7 +83,7 @@ class Merger {
   }
 
   Node finish(const Graph& program) && {
-    node_.work = Work::kPass;
+    node_.work = Work::kMemoryBound;
     node_.flops =
         static_cast<double>(std::ssize(merged_.formula.terms) * program.values[node_.outputs.front()].numel());
     number_terms(merged_);
@@ -108,20 +108,20 @@ class Merger {
     return entry->second;
   }
 
-  Node node_{ops::kFused};
+  Node node_{OpKind::kFused};
   Fusion merged_;
   std::unordered_map<ValueId, int> ids_;
 };
 
 }  // namespace
 
-void fuse(Graph& program, const Machine& machine) {
+void fuse(Graph& program, const Cluster& cluster) {
   std::unordered_map<int, Fusion> fusions;
   std::vector<size_t> sizes(program.nodes.size());
   for (int n = 0; n < std::ssize(sizes); ++n) {
     const Node& node = program.nodes[n];
-    if (node.work == Work::kNone || is_heavy(node.work)) continue;
-    const Machine::Device& device = machine.devices[node.device];
+    if (node.work == Work::kNone || is_compute_bound(node.work)) continue;
+    const Cluster::Device& device = cluster.devices[node.device];
     if (device.accelerator) {
       if (!device.generates_kernels() && can_chain(program, node)) sizes[n] = 1;
     } else if (auto fusion = device.has_own_cpu_kernels() ? fusion_of(program, node) : std::nullopt) {
@@ -154,7 +154,7 @@ void fuse(Graph& program, const Machine& machine) {
       if (last == n) program.nodes[n] = chain_of(chains.extract(last).mapped(), stored);
     }
   }
-  std::erase_if(program.nodes, [](const Node& node) { return node.op.empty(); });
+  std::erase_if(program.nodes, [](const Node& node) { return node.op.name().empty(); });
 }
 
 }  // namespace tutti

@@ -21,7 +21,7 @@ bool overlap(const Extent& a, const Extent& b) {
   if (a.root != b.root) return false;
   if (a.take == nullptr || b.take == nullptr) return true;
   const auto bound = [](const Node* take, const char* name) { return std::get<int64_t>(*take->find(name)); };
-  return a.take->inputs != b.take->inputs || *a.take->find("cut") != *b.take->find("cut") ||
+  return a.take->inputs != b.take->inputs || *a.take->find("shard_dim") != *b.take->find("shard_dim") ||
          (bound(a.take, "begin") < bound(b.take, "end") && bound(b.take, "begin") < bound(a.take, "end"));
 }
 
@@ -36,14 +36,15 @@ std::vector<Footprint> footprints_of(const Graph& program, bool shared_memory) {
   std::vector<Footprint> footprints(program.values.size());
   for (ValueId value = 0; value < std::ssize(footprints); ++value) footprints[value].extents = {{value}};
   for (const Node& node : program.nodes) {
-    if (node.work != Work::kNone && (node.op != ops::kJoin || !shared_memory)) continue;
-    const bool same_elements = node.op == ops::kPermute || node.op == ops::kReshape || node.op == ops::kPack ||
-                               (shared_memory && node.op == ops::kTransfer);
+    if (node.work != Work::kNone && (node.op != OpKind::kConcat || !shared_memory)) continue;
+    const bool same_elements = node.op == OpKind::kPermute || node.op == OpKind::kReshape || node.op == OpKind::kSend ||
+                               (shared_memory && node.op == OpKind::kTransfer);
     // In a device's own memory, a result that lay in part of a buffer would keep all of it.
-    if (same_elements || (shared_memory && node.op == ops::kTake)) {
+    if (same_elements || (shared_memory && node.op == OpKind::kNarrow)) {
       Footprint& own = footprints[node.outputs.front()] = footprints[node.inputs.front()];
       if (!same_elements && own.exact && own.extents.front().take == nullptr) own.extents.front().take = &node;
-    } else if (node.op == ops::kSlice || node.op == ops::kExpand || node.op == ops::kJoin || node.op == ops::kTake) {
+    } else if (node.op == OpKind::kSlice || node.op == OpKind::kExpand || node.op == OpKind::kConcat ||
+               node.op == OpKind::kNarrow) {
       Footprint& own = footprints[node.outputs.front()] = {.extents = {}, .exact = false};
       for (const ValueId input : node.inputs) {
         own.extents.insert(own.extents.end(), footprints[input].extents.begin(), footprints[input].extents.end());
@@ -59,23 +60,24 @@ class ReusePlanner {
       : problem_(problem),
         plan_(plan),
         program_(plan.program),
-        footprints_(footprints_of(program_, problem.machine.shared_memory)),
-        input_of_(owners_of(program_, program_.inputs, plan.input_layouts)),
-        output_of_(owners_of(program_, program_.outputs, plan.output_layouts)),
+        footprints_(footprints_of(program_, problem.cluster.shared_memory)),
+        input_of_(plan.input_owners()),
+        output_of_(plan.output_owners()),
         readers_(program_.values.size()),
-        last_fallible_(problem.machine.size(), -1),
+        last_fallible_(problem.cluster.size(), -1),
         last_heavy_(last_fallible_),
-        risks_awaited_(problem.machine.size()),
+        risks_awaited_(problem.cluster.size()),
         after_(program_.nodes.size()) {
     const auto note = [&](int node, ValueId value) {
       for (const Extent& extent : footprints_[value].extents) readers_[extent.root].push_back({node, value, extent});
     };
     for (int n = 0; n < std::ssize(program_.nodes); ++n) {
       const Node& node = program_.nodes[n];
-      if (node.op == ops::kRelease) continue;
+      if (node.op == OpKind::kRelease) continue;
       for (const ValueId input : node.inputs) note(n, input);
       if (may_fail_on_data(node)) last_fallible_[node.device] = last_of_all_fallible_ = n;
-      if (is_heavy(node.work) && !problem.machine.shared_memory) last_heavy_[node.device] = last_of_all_heavy_ = n;
+      if (is_compute_bound(node.work) && !problem.cluster.shared_memory)
+        last_heavy_[node.device] = last_of_all_heavy_ = n;
     }
     for (const ValueId output : program_.outputs) note(static_cast<int>(program_.nodes.size()), output);
   }
@@ -101,14 +103,14 @@ class ReusePlanner {
 
   /// For each output, the operands over which the node can write it. Empty if the node overwrites nothing.
   std::vector<std::vector<int>> candidates(const Node& node) const {
-    if (node.op == ops::kGenerated) return overwritable_operands(program_, node);
-    if (node.op == ops::kScatter) return {{0}};
-    if (node.op == ops::kFused) {
+    if (node.op == OpKind::kGenerated) return overwritable_operands(program_, node);
+    if (node.op == OpKind::kScatter) return {{0}};
+    if (node.op == OpKind::kFused) {
       std::vector<int> all(node.inputs.size());
       std::iota(all.begin(), all.end(), 0);
       return {node.outputs.size(), all};
     }
-    std::vector<std::vector<int>> operands(node.op == ops::kChain ? node.outputs.size() : 0);
+    std::vector<std::vector<int>> operands(node.op == OpKind::kChain ? node.outputs.size() : 0);
     for (size_t output = 0; output < operands.size(); ++output) {
       const Chain& chain = chain_in(node);
       const int own = chain.overwritten[output % chain.outputs.size()];
@@ -129,7 +131,7 @@ class ReusePlanner {
       if (!footprint.exact || program_.values[value].shape != program_.values[output].shape) continue;
       const ValueId root = footprint.extents.front().root;
       if (only_its_own && (replaced < 0 || input_of_[root] != replaced)) continue;
-      const bool taken = node.op != ops::kChain && std::ranges::count(reuses, operand, &Step::Reuse::operand) > 0;
+      const bool taken = node.op != OpKind::kChain && std::ranges::count(reuses, operand, &Step::Reuse::operand) > 0;
       if (!taken && claim(n, value)) {
         reuses[index] = {operand, root};
       }
@@ -142,7 +144,8 @@ class ReusePlanner {
     std::vector<int> earlier;
     const int input = input_of_[extent.root];
     const bool is_deferred = plan_.steps[n].deferred;
-    // The old value must last until no op can fail on its data. Where memory can run out, any heavy node can fail.
+    // The old value must last until no op can fail on its data. Where memory can run out, any compute-bound node can
+    // fail.
     if (input >= 0 && (!problem_.inputs[input].donated || last_of_all_fallible_ > n)) return false;
     if (input >= 0 && problem_.inputs[input].updated && !is_deferred) return false;
     const bool awaits_risks = input >= 0 && !is_deferred;
@@ -156,7 +159,7 @@ class ReusePlanner {
       if (!overlap(reader.extent, extent)) continue;
       // A scatter copies a source that lies in its own base.
       const bool tangled =
-          reader.node == n && (reader.value != value || ++own_reads > 1) && program_.nodes[n].op != ops::kScatter;
+          reader.node == n && (reader.value != value || ++own_reads > 1) && program_.nodes[n].op != OpKind::kScatter;
       if (reader.node > n || tangled) return false;
       // The devices commit side by side.
       if (plan_.steps[reader.node].deferred && program_.nodes[reader.node].device != program_.nodes[n].device)
@@ -189,8 +192,8 @@ class ReusePlanner {
 
 void separate_outputs(const Problem& problem, Plan& plan) {
   Graph& program = plan.program;
-  const std::vector<Footprint> footprints = footprints_of(program, problem.machine.shared_memory);
-  const std::vector<int> input_of = owners_of(program, program.inputs, plan.input_layouts);
+  const std::vector<Footprint> footprints = footprints_of(program, problem.cluster.shared_memory);
+  const std::vector<int> input_of = plan.input_owners();
   std::vector<bool> taken(program.values.size());
   std::vector<bool> replaced(problem.inputs.size());
   for (const int input : problem.replaces) {
@@ -198,13 +201,10 @@ void separate_outputs(const Problem& problem, Plan& plan) {
   }
 
   std::vector<Node> copies;
-  std::vector<int> devices;
-  for (const Layout& layout : plan.output_layouts) {
-    for (const Share& share : layout.shares) devices.push_back(share.device);
-  }
-  auto next_device = devices.begin();
+  const std::vector<Part> parts = plan.output_parts();
+  auto part = parts.begin();
   for (ValueId& output : program.outputs) {
-    const int device = *next_device++;
+    const int device = part++->device;
     const ValueId root = footprints[output].extents.front().root;
     const int input = input_of[root];
     if (footprints[output].exact && !taken[root] &&
@@ -214,10 +214,10 @@ void separate_outputs(const Problem& problem, Plan& plan) {
     }
     Type type = program.values[output];
     type.dense = true;
-    Node copy{ops::kConvert,
+    Node copy{OpKind::kConvert,
               {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(type.dtype)}, {"order", type.order}}};
     copy.device = device;
-    copy.work = Work::kPass;
+    copy.work = Work::kMemoryBound;
     copy.inputs = {output};
     output = program.add_value(std::move(type));
     copy.outputs = {output};

@@ -1,7 +1,7 @@
 // Which values share memory, and so which may be overwritten.
 //
-// Between runs, every part of every value has memory of its own. Within a run, views, takes and packs may share their
-// operands' memory, and so may transfers and joins where the devices share an address space.
+// Between runs, every part of every value has memory of its own. Within a run, views, narrows and sends may share their
+// operands' memory, and so may transfers and concats where the devices share an address space.
 #pragma once
 
 #include <vector>

@@ -62,7 +62,7 @@ class LayerFinder {
   int join_anchors(const Node& node, Anchor& strongest) {
     if (strongest.layer < 0) {
       strongest.layer = add_layer(strongest.input->pin);
-      layers_.all.back().home = &strongest.input->layout;
+      layers_.all.back().home = &strongest.input->sharding;
       layers_.all.back().bytes = kCopiesOfAWeight * static_cast<double>(strongest.bytes);
     }
     Layer& layer = layers_.all[strongest.layer];
@@ -78,7 +78,8 @@ class LayerFinder {
 
   int from_what_precedes(int n) {
     const Node& node = graph_.nodes[n];
-    if (analysis_.is_view[n] || node.op == ops::kConvert) anchor_[node.outputs.front()] = anchor_[node.inputs.front()];
+    if (analysis_.is_view[n] || node.op == OpKind::kConvert)
+      anchor_[node.outputs.front()] = anchor_[node.inputs.front()];
     if (analysis_.is_view[n]) return from_operands(n, 0);
     Anchor* strongest = nullptr;
     for (const ValueId input : node.inputs) {
@@ -149,9 +150,9 @@ std::vector<int> present_stages(const Layers& layers, const std::vector<int>& st
       continue;
     }
     if (layer.home->on_host()) return {};
-    stages.push_back(stage_of_device[layer.home->shares.front().device]);
-    const auto elsewhere = [&](const Share& share) { return stage_of_device[share.device] != stages.back(); };
-    if (std::ranges::any_of(layer.home->shares, elsewhere)) return {};
+    const std::vector<int> devices = layer.home->devices();
+    stages.push_back(stage_of_device[devices.front()]);
+    if (std::ranges::any_of(devices, [&](int device) { return stage_of_device[device] != stages.back(); })) return {};
   }
   return stages;
 }
@@ -177,31 +178,33 @@ Layers::Layers(const Problem& problem, const Analysis& analysis) {
       if (last + 1 < std::ssize(all)) all[last + 1].crossing_bytes -= bytes_of(input);
     }
     Layer& layer = all[of_node[n]];
-    layer.seconds += problem.machine.devices.front().speeds.seconds(analysis.work(n), analysis.flops(n), read + made,
+    layer.seconds += problem.cluster.devices.front().speeds.seconds(analysis.work(n), analysis.flops(n), read + made,
                                                                     dtype_of_work(analysis.graph, node));
     if (n < analysis.first_of_tail && !node.origin.backward) layer.bytes += made;
   }
   for (size_t i = 1; i < all.size(); ++i) all[i].crossing_bytes += all[i - 1].crossing_bytes;
 }
 
-std::vector<int> deal_layers(const Layers& layers, const Stages& stages, std::span<const double> weights,
-                             const Machine& machine, const Recipe& recipe) {
+std::vector<int> deal_layers(const Layers& layers, const Stages& stages, std::span<const double> proportions,
+                             const Cluster& cluster, const ParallelConfig& config) {
   const int count = static_cast<int>(stages.size());
-  std::vector<int> stage_of_device(machine.size());
+  std::vector<int> stage_of_device(cluster.size());
   std::vector<double> room(count);
   for (int stage = 0; stage < count; ++stage) {
     for (const int device : stages[stage]) {
       stage_of_device[device] = stage;
-      room[stage] += weights[device];
+      room[stage] += proportions[device];
     }
   }
-  if (!recipe.moves_inputs) {
+  if (!config.moves_inputs) {
     std::vector<int> present = present_stages(layers, stage_of_device);
     const auto is_used = [&, stage = 0](const auto&) mutable { return std::ranges::count(present, stage++) > 0; };
     if (std::count_if(stages.begin(), stages.end(), is_used) > count / 2) return present;
   }
 
-  const auto cost_of = [&](const Layer& layer) { return recipe.frugal ? layer.bytes : layer.seconds; };
+  const auto cost_of = [&](const Layer& layer) {
+    return config.memory.balances_memory() ? layer.bytes : layer.seconds;
+  };
   std::vector<double> pinned(count);
   std::vector<int> free;
   double cost_left = 0;
@@ -214,7 +217,7 @@ std::vector<int> deal_layers(const Layers& layers, const Stages& stages, std::sp
       pinned[stage_of_device[layer.pin]] += cost_of(layer);
   }
 
-  // Each stage ends where it misses its due by least, counting what must cross there.
+  // Stage boundaries balance the load, and the activations that are sent across them.
   std::vector<int> dealt(layers.all.size(), count - 1);
   double room_left = std::reduce(room.begin(), room.end());
   int64_t begin = 0;
@@ -222,11 +225,11 @@ std::vector<int> deal_layers(const Layers& layers, const Stages& stages, std::sp
     const double due = cost_left * room[stage] / room_left;
     const int64_t most = std::ssize(free) - std::count(pinned.begin() + stage + 1, pinned.end(), 0.0);
     const int64_t least = std::min(begin + (pinned[stage] > 0 ? 0 : 1), std::ssize(free));
-    const LinkSpeed& link = machine.link(stages[stage].back(), stages[stage + 1].front());
+    const LinkSpeed& link = cluster.link(stages[stage].back(), stages[stage + 1].front());
     double load = pinned[stage];
     std::tuple<double, int64_t, double> best{INFINITY, begin, load};
     for (int64_t end = begin; end <= std::max(least, most) && load - due < std::get<0>(best); ++end) {
-      const bool sends = end < std::ssize(free) && !recipe.frugal && !machine.shared_memory;
+      const bool sends = end < std::ssize(free) && !config.memory.balances_memory() && !cluster.shared_memory;
       const double sending = sends ? layers.all[free[end]].crossing_bytes / link.bytes_per_second : 0;
       if (end >= least) best = std::min(best, {std::abs(load - due) + sending, end, load});
       if (end < std::ssize(free)) load += cost_of(layers.all[free[end]]);

@@ -19,7 +19,7 @@ struct Layer {
   double crossing_bytes = 0;
   int pin = kUnpinned;
   /// Where its largest weight is now. Null if it has none.
-  const Layout* home = nullptr;
+  const Sharding* home = nullptr;
 };
 
 /// In the order of their first use. Where a graph has fewer than two weights and no pin, each node is one.
@@ -34,8 +34,8 @@ struct Layers {
 using Stages = std::vector<std::vector<int>>;
 
 /// For each layer that is not pinned, its stage. Consecutive layers go together, in proportion to the devices'
-/// `weights`, or where they already are. The recipe says whether time or memory is balanced.
-std::vector<int> deal_layers(const Layers& layers, const Stages& stages, std::span<const double> weights,
-                             const Machine& machine, const Recipe& recipe);
+/// `proportions`, or where they already are. The config says whether time or memory is balanced.
+std::vector<int> deal_layers(const Layers& layers, const Stages& stages, std::span<const double> proportions,
+                             const Cluster& cluster, const ParallelConfig& config);
 
 }  // namespace tutti

@@ -13,12 +13,12 @@ using LeastFirst = std::priority_queue<T, std::vector<T>, std::greater<>>;
 
 class Scheduler {
  public:
-  Scheduler(const Analysis& analysis, const Placement& placement, std::span<const Effort> efforts)
+  Scheduler(const Analysis& analysis, const DeviceMap& device_map, std::span<const Effort> efforts)
       : analysis_(analysis),
-        placement_(placement),
+        device_map_(device_map),
         efforts_(efforts),
         nodes_(analysis.graph.nodes.size()),
-        stages_(placement.stages.size()) {}
+        stages_(device_map.stages.size()) {}
 
   Schedule run() && {
     classify();
@@ -29,7 +29,7 @@ class Scheduler {
     while (!events_.empty() || open_a_gate()) advance();
     // No input is overwritten before all that can fail has run, on every stage.
     int tail = static_cast<int>(nodes_.size());
-    while (tail > analysis_.first_of_tail && placement_.spots[tail - 1].rounds == 1) --tail;
+    while (tail > analysis_.first_of_tail && device_map_.ops[tail - 1].micro_batches == 1) --tail;
     std::ranges::stable_partition(result_.order, [&](const Task& task) { return task.node < tail; });
     return std::move(result_);
   }
@@ -41,7 +41,7 @@ class Scheduler {
     double finish = 0;
     /// Some node that is split into micro-batches, or would be, depends on it.
     bool feeds_batch = false;
-    /// Nothing heavy comes before it.
+    /// Nothing compute-bound comes before it.
     bool light = true;
     /// All micro-batches of it are needed early, as the labels' weight is by the first backward pass.
     bool prologue = false;
@@ -68,12 +68,12 @@ class Scheduler {
     double free_at = 0;
   };
 
-  bool is_batched(int node) const { return placement_.spots[node].role == Role::kBatch; }
+  bool is_batched(int node) const { return device_map_.ops[node].axes[kOuter].role == Role::kBatch; }
 
   void classify() {
     const int count = static_cast<int>(nodes_.size());
     for (int n = 0; n < count; ++n) {
-      nodes_[n].light = !analysis_.is_heavy(n);
+      nodes_[n].light = !analysis_.is_compute_bound(n);
       for (const Effort::Need& need : efforts_[n].needs) {
         nodes_[need.producer].users.push_back({n, need.aligned, need.latency});
         nodes_[n].light = nodes_[n].light && nodes_[need.producer].light;
@@ -87,7 +87,7 @@ class Scheduler {
         producer.prologue = producer.light && (producer.prologue || !need.aligned || nodes_[n].prologue);
       }
     }
-    if (stages_.size() == 1 || placement_.recipe.frugal) return;
+    if (stages_.size() == 1 || !device_map_.config.memory.defers_weight_gradients()) return;
     for (int n = 0; n < count; ++n) {
       const auto is_deferred = [&](const Effort::Need& need) { return nodes_[need.producer].deferred; };
       nodes_[n].deferred = (is_batched(n) && !nodes_[n].feeds_batch && analysis_.graph.nodes[n].origin.backward) ||
@@ -96,24 +96,24 @@ class Scheduler {
   }
 
   void make_tasks() {
-    const int rounds = placement_.rounds;
+    const int micro_batches = device_map_.micro_batches;
     // For each stage and turn, the ends of its two queues.
     struct Queues {
       int first = -1;
       int last = -1;
       int last_deferred = -1;
     };
-    std::vector<Queues> queues(stages_.size() * rounds);
+    std::vector<Queues> queues(stages_.size() * micro_batches);
     for (int n = 0; n < std::ssize(nodes_); ++n) {
       NodeState& node = nodes_[n];
-      const Spot& spot = placement_.spots[n];
+      const OpPlacement& op = device_map_.ops[n];
       node.first_task = static_cast<int>(tasks_.size());
-      for (int round = 0; round < spot.rounds && !analysis_.is_view[n]; ++round) {
-        int turn = node.feeds_batch ? 0 : rounds - 1;
-        if (spot.rounds > 1) turn = node.prologue ? 0 : round;
+      for (int micro_batch = 0; micro_batch < op.micro_batches && !analysis_.is_view[n]; ++micro_batch) {
+        int turn = node.feeds_batch ? 0 : micro_batches - 1;
+        if (op.micro_batches > 1) turn = node.prologue ? 0 : micro_batch;
         const int task = static_cast<int>(tasks_.size());
-        tasks_.push_back({{n, round}, turn, static_cast<int>(efforts_[n].needs.size())});
-        Queues& own = queues[spot.stage * rounds + turn];
+        tasks_.push_back({{n, micro_batch}, turn, static_cast<int>(efforts_[n].needs.size())});
+        Queues& own = queues[op.stage * micro_batches + turn];
         int& last = node.deferred ? own.last_deferred : own.last;
         if (last >= 0) {
           tasks_[last].next = task;
@@ -124,12 +124,12 @@ class Scheduler {
       }
     }
     const int count = static_cast<int>(stages_.size());
-    const int window = count == 1 || placement_.recipe.frugal ? count : 2 * count;
-    for (int turn = window; turn < rounds; ++turn) {
+    const int window = count == 1 || !device_map_.config.memory.defers_weight_gradients() ? count : 2 * count;
+    for (int turn = window; turn < micro_batches; ++turn) {
       for (int stage = 0; stage < count; ++stage) {
-        const Queues& older = queues[stage * rounds + turn - window];
+        const Queues& older = queues[stage * micro_batches + turn - window];
         const int last = older.last_deferred >= 0 ? older.last_deferred : older.last;
-        const int first = queues[stage * rounds + turn].first;
+        const int first = queues[stage * micro_batches + turn].first;
         if (last < 0 || first < 0) continue;
         tasks_[last].gates = first;
         ++tasks_[first].missing;
@@ -155,17 +155,17 @@ class Scheduler {
 
   void start(int task, Stage& stage, double time) {
     TaskState& state = tasks_[task];
-    const auto [index, round] = state.task;
+    const auto [index, micro_batch] = state.task;
     NodeState& node = nodes_[index];
     const double finish = stage.free_at = time + efforts_[index].seconds;
     result_.order.push_back(state.task);
     result_.seconds = std::max(result_.seconds, finish);
     node.finish = std::max(node.finish, finish);
-    const bool is_last = ++node.done == placement_.spots[index].rounds;
+    const bool is_last = ++node.done == device_map_.ops[index].micro_batches;
     for (const Effort::Need& user : node.users) {
       const int first = nodes_[user.producer].first_task;
-      if (user.aligned) satisfy(first + round, finish + user.latency);
-      for (int each = 0; !user.aligned && is_last && each < placement_.spots[user.producer].rounds; ++each) {
+      if (user.aligned) satisfy(first + micro_batch, finish + user.latency);
+      for (int each = 0; !user.aligned && is_last && each < device_map_.ops[user.producer].micro_batches; ++each) {
         satisfy(first + each, node.finish + user.latency);
       }
     }
@@ -179,7 +179,7 @@ class Scheduler {
     woken_.clear();
     for (; !events_.empty() && events_.top().first <= now; events_.pop()) {
       const int event = events_.top().second;
-      woken_.push_back(event < 0 ? -1 - event : placement_.spots[tasks_[event].task.node].stage);
+      woken_.push_back(event < 0 ? -1 - event : device_map_.ops[tasks_[event].task.node].stage);
       if (event >= 0)
         stages_[woken_.back()].ready.emplace(nodes_[tasks_[event].task.node].deferred, tasks_[event].turn, event);
     }
@@ -194,7 +194,7 @@ class Scheduler {
   }
 
   const Analysis& analysis_;
-  const Placement& placement_;
+  const DeviceMap& device_map_;
   std::span<const Effort> efforts_;
   std::vector<NodeState> nodes_;
   std::vector<TaskState> tasks_;
@@ -209,8 +209,8 @@ class Scheduler {
 
 }  // namespace
 
-Schedule schedule(const Analysis& analysis, const Placement& placement, std::span<const Effort> efforts) {
-  return Scheduler(analysis, placement, efforts).run();
+Schedule schedule(const Analysis& analysis, const DeviceMap& device_map, std::span<const Effort> efforts) {
+  return Scheduler(analysis, device_map, efforts).run();
 }
 
 }  // namespace tutti

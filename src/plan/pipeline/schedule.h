@@ -1,9 +1,9 @@
 // The order in which the stages do their micro-batches.
 //
-// Within a stage and a micro-batch, nodes keep their recorded order, except that weight gradients may wait. A stage
-// that is free takes its oldest micro-batch that can go on, and a weight gradient if none can. It begins a new
-// micro-batch only while few are unfinished. On one stage that is gradient accumulation; on several, forward and
-// backward passes alternate, and the weight gradients fill the gaps.
+// On one stage this is gradient accumulation. On several it is 1F1B, and where memory allows, weight gradients are put
+// off to fill the bubbles, as in zero-bubble pipelines. Within a stage and a micro-batch, nodes otherwise keep their
+// recorded order. A stage that is free takes its oldest micro-batch that can go on, and a weight gradient if none can.
+// It begins a new micro-batch only while few are unfinished.
 #pragma once
 
 #include <span>
@@ -19,6 +19,6 @@ struct Schedule {
   double seconds = 0;
 };
 
-Schedule schedule(const Analysis& analysis, const Placement& placement, std::span<const Effort> efforts);
+Schedule schedule(const Analysis& analysis, const DeviceMap& device_map, std::span<const Effort> efforts);
 
 }  // namespace tutti

@@ -1,5 +1,6 @@
 #include "plan/propagate/propagate.h"
 
+#include <algorithm>
 #include <numeric>
 #include "rules/table.h"
 
@@ -15,6 +16,19 @@ void for_each_value(const Node& node, const Signature& signature, Action action)
   }
 }
 
+bool takes_window(const Node& node, const Rule& rule) {
+  if (!rule.positional) return false;
+  const bool may_drop = std::ranges::count(rule.constants, "dropout") > 0;
+  const ArgValue* dropout = node.find("dropout");
+  return !may_drop || (dropout != nullptr && *dropout != ArgValue(0.0) && *dropout != ArgValue(int64_t{0}));
+}
+
+/// Kernels with atomics, as those of many backward ops are, add in any order. None of these has any.
+bool gives_equal_bits(const Node& node, const Rule& rule) {
+  return rule.formula != nullptr || node.op.name().starts_with("tutti::") || node.op == "aten::cat" ||
+         node.op == "aten::stack";
+}
+
 }  // namespace
 
 Analysis::Analysis(const Graph& analysed)
@@ -22,11 +36,16 @@ Analysis::Analysis(const Graph& analysed)
   std::iota(base.begin(), base.end(), 0);
   for (const Node& node : graph.nodes) {
     signatures.push_back(signature_in(graph, node));
-    const Rule* rule = signatures.back() ? find_rule(node.op) : nullptr;
+    const Rule* rule = signatures.back() ? find_rule(node.op.name()) : nullptr;
     is_view.push_back(rule != nullptr && rule->view);
     if (is_view.back()) base[node.outputs.front()] = base[node.inputs.front()];
     const int count = static_cast<int>(signatures.size());
-    if (rule == nullptr || rule->fallible || node.origin.backward || is_heavy(count - 1)) first_of_tail = count;
+    is_input_free.push_back(std::ranges::all_of(
+        node.inputs, [&](ValueId input) { return producer[input] >= 0 && is_input_free[producer[input]]; }));
+    needs_window.push_back(rule != nullptr && takes_window(node, *rule));
+    is_repeatable.push_back(rule != nullptr && !rule->fallible && !is_compute_bound(count - 1) &&
+                            gives_equal_bits(node, *rule));
+    if (rule == nullptr || rule->fallible || node.origin.backward || is_compute_bound(count - 1)) first_of_tail = count;
   }
 }
 
@@ -46,40 +65,57 @@ double Analysis::flops(int node) const {
 
 Propagator::Propagator(const Analysis& analysis)
     : analysis_(analysis),
-      axes_(analysis.graph.nodes.size()),
+      splits_(analysis.graph.nodes.size()),
       node_marks_(analysis.graph.nodes.size()),
       value_marks_(analysis.graph.values.size()) {}
 
-void Propagator::reach(ValueId value, const Cut& cut, Region& region) {
+bool Propagator::allows(int node, const Split& split) const {
+  // A window describes one split.
+  return other_ == nullptr || !(*other_)[node] ||
+         (are_disjoint(*(*other_)[node], split) && !analysis_.needs_window[node]);
+}
+
+void Propagator::enter(ValueId value, const ShardDim& shard_dim, Region& region) {
   if (value_marks_[value].first == stamp_) return;
-  value_marks_[value] = {stamp_, cut};
-  region.values.push_back({value, cut});
+  value_marks_[value] = {stamp_, shard_dim};
+  region.values.push_back({value, shard_dim});
 }
 
-void Propagator::visit(int node, const Seed& from, Region& region) {
+bool Propagator::needs_table(int node, const Split& split) const {
   const Signature& signature = *analysis_.signatures[node];
-  std::optional<Axis> axis;
+  int64_t whole = 0;
+  int64_t sharded = 0;
   for_each_value(analysis_.graph.nodes[node], signature, [&](ValueId value, const Dims& dims) {
-    if (!axis && value == from.value) axis = signature.axis_of(dims, from.cut);
+    int64_t& largest = signature.shard_dim_of(dims, split) ? sharded : whole;
+    largest = std::max(largest, analysis_.graph.values[value].numel());
   });
-  if (!axis) return;
-  node_marks_[node] = {stamp_, *axis};
-  region.nodes.emplace_back(node, *axis);
+  return whole >= sharded;
+}
+
+void Propagator::visit(int node, const Seed& from, Reach reach, Region& region) {
+  const Signature& signature = *analysis_.signatures[node];
+  std::optional<Split> split;
   for_each_value(analysis_.graph.nodes[node], signature, [&](ValueId value, const Dims& dims) {
-    if (const auto cut = signature.cut_of(dims, *axis)) reach(value, *cut, region);
+    if (!split && value == from.value) split = signature.split_of(dims, from.shard_dim);
+  });
+  if (!split || !allows(node, *split) || (reach == Reach::kWithoutTables && needs_table(node, *split))) return;
+  node_marks_[node] = {stamp_, *split};
+  region.nodes.emplace_back(node, *split);
+  for_each_value(analysis_.graph.nodes[node], signature, [&](ValueId value, const Dims& dims) {
+    if (const auto shard_dim = signature.shard_dim_of(dims, *split)) enter(value, *shard_dim, region);
   });
 }
 
-Region Propagator::spread(const Seed& seed, bool into_heavy_nodes) {
+Region Propagator::spread(const Seed& seed, Reach reach) {
   ++stamp_;
   Region region;
-  reach(seed.value, seed.cut, region);
+  enter(seed.value, seed.shard_dim, region);
   for (size_t next = 0; next < region.values.size(); ++next) {
     const Seed from = region.values[next];
     const auto try_node = [&](int node) {
-      if (node < 0 || axes_[node] || node_marks_[node].first == stamp_) return;
+      if (node < 0 || splits_[node] || node_marks_[node].first == stamp_) return;
       const auto& signature = analysis_.signatures[node];
-      if (signature && (into_heavy_nodes || !is_heavy(signature->work))) visit(node, from, region);
+      if (signature && (reach == Reach::kAll || !is_compute_bound(signature->work))) visit(node, from, reach, region);
     };
     for (const int user : analysis_.users[from.value]) try_node(user);
     try_node(analysis_.producer[from.value]);
@@ -92,13 +128,14 @@ bool Propagator::follows(int node, ValueId value) const {
   const Signature& signature = *analysis_.signatures[node];
   bool same = true;
   for_each_value(analysis_.graph.nodes[node], signature, [&](ValueId other, const Dims& dims) {
-    if (other == value) same = same && signature.cut_of(dims, node_marks_[node].second) == value_marks_[value].second;
+    if (other == value)
+      same = same && signature.shard_dim_of(dims, node_marks_[node].second) == value_marks_[value].second;
   });
   return same;
 }
 
 void Propagator::commit(const Region& region) {
-  for (const auto& [node, axis] : region.nodes) axes_[node] = axis;
+  for (const auto& [node, split] : region.nodes) splits_[node] = split;
 }
 
 }  // namespace tutti

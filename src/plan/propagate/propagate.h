@@ -1,10 +1,10 @@
-// Follows one cut through a graph, forwards and backwards, as far as the rules let it go.
+// Follows one sharded dimension through a graph, forwards and backwards, as far as the rules let it go.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "graph/graph.h"
+#include "ir/graph.h"
 #include "rules/signature.h"
 
 namespace tutti {
@@ -17,58 +17,80 @@ struct Analysis {
   /// For each node; none if it has no rule.
   std::vector<std::optional<Signature>> signatures;
   std::vector<bool> is_view;
+  /// Its shards must be told where they lie, as random draws must. See `Rule::positional`.
+  std::vector<bool> needs_window;
+  /// It is memory-bound and cannot fail, and equal devices get equal bits from it.
+  std::vector<bool> is_repeatable;
+  /// No input of the graph leads to it, as to a table of positions.
+  std::vector<bool> is_input_free;
   std::vector<int> producer;
   std::vector<std::vector<int>> users;
   /// For each value, what it is a view of in the end, or itself.
   std::vector<ValueId> base;
-  /// From this node on, nothing is heavy, may fail or belongs to a backward pass. In a step, that is the update.
+  /// From this node on, nothing is compute-bound, may fail or belongs to a backward pass. In a step, that is the
+  /// update.
   int first_of_tail = 0;
 
-  Work work(int node) const { return signatures[node] ? signatures[node]->work : Work::kUnruled; }
-  bool is_heavy(int node) const { return tutti::is_heavy(work(node)); }
+  Work work(int node) const { return signatures[node] ? signatures[node]->work : Work::kFallback; }
+  bool is_compute_bound(int node) const { return tutti::is_compute_bound(work(node)); }
   /// The value is a count, a mean and a sum of squared deviations, as a BatchNorm's statistics are at first.
   bool holds_moments(ValueId value) const;
   /// Without a rule, one for each element that it makes.
   double flops(int node) const;
 };
 
-/// For each node, the axis on which it is split; none if it runs whole.
-using Axes = std::vector<std::optional<Axis>>;
+/// For each node, how it is split along one axis of the mesh; none if it runs whole.
+using NodeSplits = std::vector<std::optional<Split>>;
 
 struct Seed {
   ValueId value = 0;
-  Cut cut{};
+  ShardDim shard_dim{};
 };
 
-/// The nodes and values that share one factor.
+/// The nodes and values that have one factor in common.
 struct Region {
-  std::vector<std::pair<int, Axis>> nodes;
+  std::vector<std::pair<int, Split>> nodes;
   std::vector<Seed> values;
 };
 
+/// The nodes that a region may take in.
+enum class Reach : uint8_t {
+  kAll,
+  kMemoryBound,
+  /// And of those only the ones that would need nothing whole that is as large as what they shard.
+  kWithoutTables,
+};
+
+/// Works along one axis of the mesh.
 class Propagator {
  public:
   explicit Propagator(const Analysis& analysis);
 
-  /// The region of `seed` among the nodes that are not yet split. Costs time in proportion to its size.
-  Region spread(const Seed& seed, bool into_heavy_nodes);
+  /// From now on no node is split along a factor that the mesh's other axis has taken. `other` must outlive it.
+  void avoid(const NodeSplits& other) { other_ = &other; }
+  bool allows(int node, const Split& split) const;
 
-  /// Whether, in the last region, `node` takes `value` with the cut that it has there.
+  /// The region of `seed` among the nodes that are not yet split. Costs time in proportion to its size.
+  Region spread(const Seed& seed, Reach reach);
+
+  /// Whether, in the last region, `node` takes `value` sharded as it is there.
   bool follows(int node, ValueId value) const;
 
   void commit(const Region& region);
-  const Axes& axes() const { return axes_; }
+  const NodeSplits& splits() const { return splits_; }
 
  private:
-  void reach(ValueId value, const Cut& cut, Region& region);
-  void visit(int node, const Seed& from, Region& region);
+  void enter(ValueId value, const ShardDim& shard_dim, Region& region);
+  void visit(int node, const Seed& from, Reach reach, Region& region);
+  bool needs_table(int node, const Split& split) const;
 
   const Analysis& analysis_;
-  Axes axes_;
+  NodeSplits splits_;
+  const NodeSplits* other_ = nullptr;
   // What the last region holds. An entry counts only if its stamp is the current one, so nothing needs clearing.
   int stamp_ = 0;
-  std::vector<std::pair<int, Axis>> node_marks_;
-  std::vector<std::pair<int, Cut>> value_marks_;
+  std::vector<std::pair<int, Split>> node_marks_;
+  std::vector<std::pair<int, ShardDim>> value_marks_;
 };
 
 }  // namespace tutti

@@ -13,8 +13,9 @@ constexpr int64_t kSmallResult = 8;
 
 class Recomputer {
  public:
-  explicit Recomputer(const Analysis& analysis)
+  Recomputer(const Analysis& analysis, double fraction)
       : analysis_(analysis),
+        fraction_(fraction),
         graph_(analysis.graph),
         last_forward_use_(graph_.values.size(), -1),
         saved_(graph_.values.size()),
@@ -62,9 +63,9 @@ class Recomputer {
     // Before each node: the bytes saved so far, and those that later forward nodes need.
     std::vector<int64_t> saved(end - begin + 1);
     std::vector<int64_t> crossing(saved.size());
-    int heavy = 0;
+    int matmuls = 0;
     for (int n = begin; n < end; ++n) {
-      heavy += analysis_.is_heavy(n) ? 1 : 0;
+      matmuls += analysis_.is_compute_bound(n) ? 1 : 0;
       for_each_result(n, [&](ValueId value, int64_t bytes) {
         if (saved_[value]) saved[n + 1 - begin] += bytes;
         if (last_forward_use_[value] < 0 || last_forward_use_[value] >= end) return;
@@ -75,14 +76,16 @@ class Recomputer {
     std::partial_sum(saved.begin(), saved.end(), saved.begin());
     std::partial_sum(crossing.begin(), crossing.end(), crossing.begin());
     const auto target =
-        static_cast<int64_t>(static_cast<double>(saved.back()) / std::max(2.0, std::ceil(std::sqrt(heavy))));
+        static_cast<int64_t>(static_cast<double>(saved.back()) / std::max(2.0, std::ceil(std::sqrt(matmuls))));
     const auto reaching = [&](int64_t bytes) { return std::ranges::lower_bound(saved, bytes) - saved.begin(); };
-    for (int64_t first = 0; target > 1 && saved.back() - saved[first] > target * 5 / 4;) {
+    const auto enough = static_cast<int64_t>(fraction_ * static_cast<double>(saved.back()));
+    for (int64_t first = 0; target > 1 && saved[first] < enough && saved.back() - saved[first] > target * 5 / 4;) {
       const int64_t least = reaching(saved[first] + target * 3 / 4);
       const int64_t most = std::max(least + 1, reaching(saved[first] + target * 5 / 4));
-      const int64_t cut = std::min_element(crossing.begin() + least, crossing.begin() + most) - crossing.begin();
-      for (int64_t n = first; n < cut; ++n) drop_results(static_cast<int>(begin + n), static_cast<int>(begin + cut));
-      first = cut;
+      const int64_t boundary = std::min_element(crossing.begin() + least, crossing.begin() + most) - crossing.begin();
+      for (int64_t n = first; n < boundary; ++n)
+        drop_results(static_cast<int>(begin + n), static_cast<int>(begin + boundary));
+      first = boundary;
     }
   }
 
@@ -90,7 +93,7 @@ class Recomputer {
     int64_t largest = 0;
     for (const ValueId input : graph_.nodes[node].inputs) largest = std::max(largest, graph_.values[input].bytes());
     for_each_result(node, [&](ValueId value, int64_t bytes) {
-      const bool small = !analysis_.is_heavy(node) && bytes * kSmallResult <= largest;
+      const bool small = !analysis_.is_compute_bound(node) && bytes * kSmallResult <= largest;
       kept_[value] = last_forward_use_[value] >= end_of_segment || small || !analysis_.signatures[node];
     });
   }
@@ -110,6 +113,7 @@ class Recomputer {
   }
 
   const Analysis& analysis_;
+  double fraction_;
   const Graph& graph_;
   std::vector<int> last_forward_use_;
   std::vector<bool> saved_;
@@ -120,6 +124,6 @@ class Recomputer {
 
 }  // namespace
 
-Graph with_recomputation(const Analysis& analysis) { return Recomputer(analysis).run(); }
+Graph with_recomputation(const Analysis& analysis, double fraction) { return Recomputer(analysis, fraction).run(); }
 
 }  // namespace tutti

@@ -12,78 +12,84 @@ constexpr double kByteCost = 2;
 /// What it takes to wake a second device and hear back from it.
 constexpr double kWorthSplitting = 2e6;
 constexpr int64_t kWorthSharding = 4096;
-/// Statistics of a batch that are smaller than this are finished on one accelerator.
+/// Statistics of a batch that are smaller than this are not sharded among accelerators.
 constexpr int64_t kLeastShardedStatistics = 1 << 16;
-/// A region that cuts one parameter may be a batch that requires its gradient, but more likely is not.
+/// A region that shards one parameter may be a batch that requires its gradient, but more likely is not.
 constexpr double kParameterDiscount = 0.25;
+/// This many of the best batches are ranked again for a mesh with two axes.
+constexpr size_t kBatchesRankedAgain = 4;
 
 struct Worth {
   double work = 0;
-  /// The time that splitting a region saves, less `recutting`.
+  /// The time that splitting a region saves, less `resharding`.
   double saved = 0;
-  /// The cost of the values that some reader takes in other pieces.
-  double recutting = 0;
-  /// The cost of combining its partial results.
-  double combining = 0;
-  /// The cost of the computed operands that each of its pieces needs whole.
+  /// The cost of the values that some reader takes sharded otherwise.
+  double resharding = 0;
+  /// The cost of reducing its partial results.
+  double reducing = 0;
+  /// The cost of the computed operands that each of its shards needs whole.
   double gathering = 0;
-  /// The cost of the parameters that it cuts.
+  /// The cost of the parameters that it shards.
   double weights = 0;
   int parameters = 0;
-  bool heavy = false;
+  bool is_compute_bound = false;
 
-  bool may_be_batch() const { return work > 0 && (parameters == 0 || (parameters == 1 && heavy)); }
-  bool cuts_weights() const { return heavy && parameters > 0; }
-  /// A split of the batch would gather its weights and combine their gradients.
-  bool moves_less_than_batch() const { return combining + gathering + recutting < 2 * weights; }
+  bool may_be_batch() const { return work > 0 && (parameters == 0 || (parameters == 1 && is_compute_bound)); }
+  double as_batch() const { return saved * (parameters > 0 && saved > 0 ? kParameterDiscount : 1); }
+  /// By fraction and not by sum, or the features that run through all residual layers would come before each pair of
+  /// layers that needs nothing gathered between them.
+  double as_weights() const { return work > 0 ? (saved - reducing - gathering) / work : 0; }
+  bool shards_weights() const { return is_compute_bound && parameters > 0; }
+  /// A split of the batch would gather its weights and reduce their gradients.
+  bool moves_less_than_batch() const { return reducing + gathering + resharding < 2 * weights; }
 };
 
-using Ranking = std::vector<std::pair<double, Candidate>>;
+using Ranking = std::vector<std::pair<double, SplitCandidate>>;
 
-std::vector<Candidate> best_first(Ranking ranking) {
+std::vector<SplitCandidate> best_first(Ranking ranking) {
   std::ranges::stable_sort(ranking, std::greater<>(), &Ranking::value_type::first);
-  std::vector<Candidate> candidates;
+  std::vector<SplitCandidate> candidates;
   candidates.reserve(ranking.size());
   for (const auto& entry : ranking) candidates.push_back(entry.second);
   return candidates;
 }
 
+/// Works along one axis of the mesh.
 class Splitter {
  public:
-  Splitter(const Problem& problem, const Analysis& analysis, bool ignore_layouts)
+  Splitter(const Problem& problem, const Analysis& analysis, const ParallelConfig& config, int axis)
       : problem_(problem),
         analysis_(analysis),
         graph_(analysis.graph),
-        ignore_layouts_(ignore_layouts),
-        // One device splits only to save memory, into as many pieces as it takes.
-        devices_(std::max(problem.machine.size(), 2)),
+        config_(config),
+        axis_(axis),
+        // One device splits only to save memory, into as many shards as it takes.
+        devices_(axis == kInner ? config.tensor_width : std::max(problem.cluster.size() / config.tensor_width, 2)),
         input_(graph_.values.size()),
-        spreader_(analysis),
-        splits_(graph_.nodes.size()) {
+        propagator_(analysis),
+        roles_(graph_.nodes.size()) {
     for (size_t i = 0; i < graph_.inputs.size(); ++i) input_[graph_.inputs[i]] = &problem.inputs[i];
   }
 
-  Candidates rank() {
-    std::vector<std::vector<Cut>> seen(graph_.values.size());
+  void avoid(const Splitter& other) { propagator_.avoid(other.propagator_.splits()); }
+
+  SplitCandidates rank() {
+    std::vector<std::vector<ShardDim>> seen(graph_.values.size());
     Ranking batches;
     Ranking weights;
-    const auto consider = [&](const Candidate& candidate) {
+    const auto consider = [&](const SplitCandidate& candidate) {
       const Seed seed = seed_of(candidate);
-      if (seed.cut.size < 2 || std::ranges::count(seen[seed.value], seed.cut) > 0) return;
-      const Region region = spreader_.spread(seed, true);
-      for (const Seed& member : region.values) seen[member.value].push_back(member.cut);
+      if (seed.shard_dim.size < 2 || std::ranges::count(seen[seed.value], seed.shard_dim) > 0) return;
+      const Region region = propagator_.spread(seed, Reach::kAll);
+      for (const Seed& member : region.values) seen[member.value].push_back(member.shard_dim);
       const Worth worth = worth_of(region);
-      if (worth.may_be_batch()) {
-        batches.emplace_back(worth.saved * (worth.parameters > 0 && worth.saved > 0 ? kParameterDiscount : 1),
-                             candidate);
-      }
-      // By share and not by sum, or the features that run through all residual layers would come before each pair of
-      // layers that needs nothing gathered between them.
-      if (worth.cuts_weights())
-        weights.emplace_back((worth.saved - worth.combining - worth.gathering) / worth.work, candidate);
+      if (worth.may_be_batch()) batches.emplace_back(worth.as_batch(), candidate);
+      if (worth.shards_weights()) weights.emplace_back(worth.as_weights(), candidate);
     };
     for (const ValueId input : graph_.inputs) {
-      if (in_pieces(input)) consider({input, -1});
+      for (const int axis : kMeshAxes) {
+        if (input_[input]->sharding.axes[axis].kind == Placement::Kind::kShard) consider({input, -1 - axis});
+      }
     }
     for (ValueId value = 0; value < std::ssize(graph_.values); ++value) {
       for (int dim = 0; dim < graph_.values[value].rank(); ++dim) consider({value, dim});
@@ -91,87 +97,126 @@ class Splitter {
     return {best_first(std::move(batches)), best_first(std::move(weights))};
   }
 
+  /// The ranking is for the whole pool, and a shorter axis gains as much from a short dimension as from a long one.
+  std::vector<SplitCandidate> ranked_again(std::vector<SplitCandidate> candidates, size_t count,
+                                           double (Worth::*score)() const) {
+    Ranking best;
+    for (const SplitCandidate& candidate : std::span(candidates).first(std::min(candidates.size(), count)))
+      best.emplace_back((worth_of(propagator_.spread(seed_of(candidate), Reach::kAll)).*score)(), candidate);
+    std::ranges::copy(best_first(std::move(best)), candidates.begin());
+    return candidates;
+  }
+
   /// Later candidates get only what earlier ones left, such as a second model with its own batch.
-  void split_batches(const std::vector<Candidate>& candidates) {
-    bool any_heavy = false;
-    for (const Candidate& candidate : candidates) {
-      const Region region = spreader_.spread(seed_of(candidate), true);
+  void split_batches(const std::vector<SplitCandidate>& candidates) {
+    bool any_compute_bound = false;
+    for (const SplitCandidate& candidate : candidates) {
+      const Region region = propagator_.spread(seed_of(candidate), Reach::kAll);
       const Worth worth = worth_of(region);
       // The best is always taken: it is for the search to say whether splitting pays at all.
-      const bool minor = any_ && !forced() && worth.saved - worth.combining < kWorthSplitting;
+      const bool minor = any_ && !forced() && worth.saved - worth.reducing < kWorthSplitting;
       if (!worth.may_be_batch() || minor) continue;
-      commit(region, worth.heavy || !any_heavy ? Role::kBatch : Role::kRest);
-      any_heavy = any_heavy || worth.heavy;
+      commit(region, worth.is_compute_bound || !any_compute_bound ? Role::kBatch : Role::kRest);
+      any_compute_bound = any_compute_bound || worth.is_compute_bound;
     }
   }
 
-  void split_weights(const std::vector<Candidate>& candidates) {
-    for (const Candidate& candidate : candidates) {
-      const Region region = spreader_.spread(seed_of(candidate), true);
-      if (worth_of(region).cuts_weights()) commit(region, Role::kWeights);
+  void split_weights(const std::vector<SplitCandidate>& candidates) {
+    for (const SplitCandidate& candidate : candidates) {
+      const Region region = propagator_.spread(seed_of(candidate), Reach::kAll);
+      if (worth_of(region).shards_weights()) commit(region, Role::kWeights);
     }
-    // These are hemmed in by other regions, or have no weight.
+    split_other_matmuls(Role::kWeights);
+  }
+
+  /// These are hemmed in by other regions, or have no weight.
+  void split_other_matmuls(Role role) {
     for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
-      if (spreader_.axes()[node] || !analysis_.is_heavy(node)) continue;
-      if (const auto seed = shard_of(node)) commit(spreader_.spread(*seed, true), Role::kWeights);
+      if (propagator_.splits()[node] || !analysis_.is_compute_bound(node)) continue;
+      if (const auto seed = shard_of(node)) commit(propagator_.spread(*seed, Reach::kAll), role);
     }
   }
 
-  void split_either(const Candidates& candidates) {
-    Splitter by_batch(problem_, analysis_, ignore_layouts_);
+  /// What lies between the regions of weights is split by position, as Megatron's sequence parallelism does. Its shards
+  /// are contiguous, and a norm needs nothing from the others.
+  void split_positions(const Splitter& outer) {
+    for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
+      if (propagator_.splits()[node] || analysis_.is_view[node] || outer.roles_[node] != Role::kBatch) continue;
+      const std::optional<Seed> seed = shard_of(node);
+      if (seed && input_[analysis_.base[seed->value]] == nullptr)
+        commit(propagator_.spread(*seed, Reach::kWithoutTables), Role::kRest);
+    }
+  }
+
+  void split_either(const SplitCandidates& candidates) {
+    Splitter by_batch(problem_, analysis_, config_, axis_);
     by_batch.split_batches(candidates.batches);
-    for (const Candidate& candidate : candidates.weights) {
-      const Region region = spreader_.spread(seed_of(candidate), true);
+    for (const SplitCandidate& candidate : candidates.weights) {
+      const Region region = propagator_.spread(seed_of(candidate), Reach::kAll);
       const Worth worth = worth_of(region);
-      if (worth.cuts_weights() && worth.moves_less_than_batch()) commit(region, Role::kWeights);
+      if (worth.shards_weights() && worth.moves_less_than_batch()) commit(region, Role::kWeights);
     }
     Region others;
     for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
-      if (spreader_.axes()[node] || by_batch.splits_.roles[node] != Role::kBatch) continue;
-      others.nodes.emplace_back(node, *by_batch.spreader_.axes()[node]);
+      if (propagator_.splits()[node] || by_batch.roles_[node] != Role::kBatch) continue;
+      others.nodes.emplace_back(node, *by_batch.propagator_.splits()[node]);
     }
     commit(others, Role::kBatch);
     split_weights(candidates.weights);
   }
 
-  /// State that is in pieces stays so. Other elementwise work is cut along its outermost dimension, which keeps a
-  /// shard contiguous.
-  Splits shard_the_rest() && {
-    for (const ValueId input : graph_.inputs) {
-      if (in_pieces(input)) commit(spreader_.spread(seed_of({input, -1}), false), Role::kRest);
-    }
+  /// State that is sharded stays so. Other elementwise work is split along its outermost dimension, which keeps a shard
+  /// contiguous.
+  void shard_the_rest() {
     std::vector<bool> stays_whole(graph_.nodes.size());
-    for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
-      if (spreader_.axes()[node] || !analysis_.signatures[node] || analysis_.is_heavy(node) || analysis_.is_view[node])
-        continue;
-      const auto seed = stays_whole[node] ? std::nullopt : shard_of(node);
-      if (!seed) continue;
-      const Region region = spreader_.spread(*seed, false);
-      if (!finishes_small_statistics(region)) {
-        commit(region, Role::kRest);
-        continue;
-      }
-      for (const auto& [member, axis] : region.nodes) stays_whole[member] = true;
+    const auto shard = [&](const Seed& seed) {
+      const Region region = propagator_.spread(seed, Reach::kMemoryBound);
+      if (!finishes_small_statistics(region) && !is_cheaper_to_repeat(region)) return commit(region, Role::kRest);
+      for (const auto& [member, split] : region.nodes) stays_whole[member] = true;
+    };
+    for (const ValueId input : graph_.inputs) {
+      if (!is_sharded(input)) continue;
+      const Placement placement = on_mesh(input_[input]->sharding, config_.tensor_width).axes[axis_];
+      if (placement.kind == Placement::Kind::kShard) shard({input, placement.shard_dim});
     }
-    splits_.axes = spreader_.axes();
-    return std::move(splits_);
+    for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
+      if (propagator_.splits()[node] || !analysis_.signatures[node] || analysis_.is_compute_bound(node) ||
+          analysis_.is_view[node] || stays_whole[node])
+        continue;
+      if (const auto seed = shard_of(node)) shard(*seed);
+    }
+  }
+
+  Splits result() const {
+    Splits splits(0);
+    splits.splits = propagator_.splits();
+    splits.roles = roles_;
+    return splits;
   }
 
  private:
   bool forced() const { return problem_.strategy != Strategy::kAuto; }
 
-  bool in_pieces(ValueId value) const {
-    return !ignore_layouts_ && input_[value] != nullptr && input_[value]->layout.kind == Layout::Kind::kPieces;
+  bool is_sharded(ValueId value) const {
+    return !config_.moves_inputs && input_[value] != nullptr &&
+           std::ranges::count(input_[value]->sharding.axes, Placement::Kind::kShard, &Placement::kind) > 0;
+  }
+
+  bool is_sharded_along(ValueId input, const ShardDim& shard_dim) const {
+    return std::ranges::any_of(input_[input]->sharding.axes, [&](const Placement& placement) {
+      return placement.kind == Placement::Kind::kShard && placement.shard_dim == shard_dim;
+    });
   }
 
   void commit(const Region& region, Role role) {
-    spreader_.commit(region);
-    for (const auto& [node, axis] : region.nodes) splits_.roles[node] = role;
+    propagator_.commit(region);
+    for (const auto& [node, split] : region.nodes) roles_[node] = role;
     any_ = true;
   }
 
-  Seed seed_of(const Candidate& candidate) const {
-    if (candidate.dim < 0) return {candidate.value, input_[candidate.value]->layout.cut};
+  Seed seed_of(const SplitCandidate& candidate) const {
+    if (candidate.dim < 0)
+      return {candidate.value, input_[candidate.value]->sharding.axes[-1 - candidate.dim].shard_dim};
     return {candidate.value, {.dim = candidate.dim, .size = graph_.values[candidate.value].shape[candidate.dim]}};
   }
 
@@ -179,36 +224,38 @@ class Splitter {
 
   /// `region` is the last one that was spread.
   Worth worth_of(const Region& region) const {
-    const auto ways = static_cast<double>(std::min<int64_t>(region.values.front().cut.size, devices_));
+    const auto ways = static_cast<double>(std::min<int64_t>(region.values.front().shard_dim.size, devices_));
     Worth worth;
-    for (const auto& [index, axis] : region.nodes) {
+    for (const auto& [index, split] : region.nodes) {
       if (analysis_.is_view[index]) continue;
       const Signature& signature = *analysis_.signatures[index];
       const Node& node = graph_.nodes[index];
       worth.work += signature.flops;
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         if (node.outputs[i] == kNoValue) continue;
-        (signature.cut_of(signature.results[i].dims, axis) ? worth.work : worth.combining) += cost_of(node.outputs[i]);
+        (signature.shard_dim_of(signature.results[i].dims, split) ? worth.work : worth.reducing) +=
+            cost_of(node.outputs[i]);
       }
       for (size_t i = 0; i < node.inputs.size(); ++i) {
-        if (input_[analysis_.base[node.inputs[i]]] == nullptr && !signature.cut_of(signature.operands[i], axis)) {
+        if (input_[analysis_.base[node.inputs[i]]] == nullptr &&
+            !signature.shard_dim_of(signature.operands[i], split)) {
           worth.gathering += cost_of(node.inputs[i]) * (1 - 1 / ways);
         }
       }
-      worth.heavy = worth.heavy || is_heavy(signature.work);
+      worth.is_compute_bound = worth.is_compute_bound || is_compute_bound(signature.work);
     }
-    for (const auto& [value, cut] : region.values) {
-      const auto follows = [&, v = value](int user) { return spreader_.follows(user, v); };
+    for (const auto& [value, shard_dim] : region.values) {
+      const auto follows = [&, v = value](int user) { return propagator_.follows(user, v); };
       const bool is_input = input_[value] != nullptr;
       if (is_input && input_[value]->parameter) {
         ++worth.parameters;
         worth.weights += cost_of(value);
-      } else if (is_input ? in_pieces(value) && input_[value]->layout.cut != cut
+      } else if (is_input ? is_sharded(value) && !is_sharded_along(value, shard_dim)
                           : !std::ranges::all_of(analysis_.users[value], follows)) {
-        worth.recutting += cost_of(value) * (1 - 1 / ways);
+        worth.resharding += cost_of(value) * (1 - 1 / ways);
       }
     }
-    worth.saved = worth.work * (1 - 1 / ways) - worth.recutting;
+    worth.saved = worth.work * (1 - 1 / ways) - worth.resharding;
     return worth;
   }
 
@@ -217,8 +264,21 @@ class Splitter {
   bool finishes_small_statistics(const Region& region) const {
     const auto is_small = [&](const Seed& seed) { return graph_.values[seed.value].numel() < kLeastShardedStatistics; };
     const auto is_statistic = [&](const Seed& seed) { return analysis_.holds_moments(seed.value); };
-    return !problem_.machine.shared_memory && std::ranges::all_of(region.values, is_small) &&
+    return !problem_.cluster.shared_memory && std::ranges::all_of(region.values, is_small) &&
            std::ranges::any_of(region.values, is_statistic);
+  }
+
+  /// What follows from no input, and is not kept, is computed faster on each device than it is gathered.
+  bool is_cheaper_to_repeat(const Region& region) const {
+    const auto repeats = [&](const auto& member) {
+      return analysis_.is_input_free[member.first] &&
+             (analysis_.is_repeatable[member.first] || analysis_.is_view[member.first]);
+    };
+    const auto is_passing = [&](const Seed& seed) {
+      return graph_.values[seed.value].bytes() <= kMostRepeatedBytes && !analysis_.users[seed.value].empty();
+    };
+    return problem_.cluster.replicates_small_ops() && std::ranges::all_of(region.nodes, repeats) &&
+           std::ranges::all_of(region.values, is_passing);
   }
 
   std::optional<Seed> shard_of(int index) const {
@@ -235,9 +295,17 @@ class Splitter {
     const Type& type = graph_.values[value];
     if (!forced() && type.numel() < kWorthSharding) return std::nullopt;
     std::optional<Seed> best;
-    for (int place = 0; place < type.rank() && (!best || best->cut.size < devices_); ++place) {
-      const Seed seed = seed_of({value, type.order.empty() ? place : static_cast<int>(type.order[place])});
-      if (seed.cut.size > (best ? best->cut.size : 1) && signature.axis_of(*dims, seed.cut)) best = seed;
+    for (int place = 0; place < type.rank() && (!best || best->shard_dim.size < devices_); ++place) {
+      const int dim = type.order.empty() ? place : static_cast<int>(type.order[place]);
+      Seed seed = seed_of({value, dim});
+      // With grouped queries, only the heads of the keys can be split.
+      if (analysis_.work(index) == Work::kAttention && (*dims)[dim].size() > 1) {
+        const int64_t outermost = signature.factors[(*dims)[dim].front()].size;
+        seed.shard_dim = {dim, 1, outermost, type.shape[dim] / std::max<int64_t>(outermost, 1)};
+      }
+      if (seed.shard_dim.size <= (best ? best->shard_dim.size : 1)) continue;
+      const std::optional<Split> split = signature.split_of(*dims, seed.shard_dim);
+      if (split && propagator_.allows(index, *split)) best = seed;
     }
     return best;
   }
@@ -245,31 +313,52 @@ class Splitter {
   const Problem& problem_;
   const Analysis& analysis_;
   const Graph& graph_;
-  bool ignore_layouts_;
+  ParallelConfig config_;
+  int axis_;
   int devices_;
   std::vector<const Problem::Input*> input_;
-  Propagator spreader_;
-  Splits splits_;
+  Propagator propagator_;
+  std::vector<Role> roles_;
   bool any_ = false;
 };
 
 }  // namespace
 
-Candidates rank_candidates(const Problem& problem, const Analysis& analysis) {
-  return Splitter(problem, analysis, false).rank();
+SplitCandidates rank_candidates(const Problem& problem, const Analysis& analysis) {
+  return Splitter(problem, analysis, {}, kOuter).rank();
 }
 
-Splits choose_splits(const Problem& problem, const Analysis& analysis, const Candidates& candidates, Recipe::Cuts cuts,
-                     bool ignore_layouts) {
-  Splitter splitter(problem, analysis, ignore_layouts);
-  if (cuts == Recipe::Cuts::kWeights) {
-    splitter.split_weights(candidates.weights);
-  } else if (cuts == Recipe::Cuts::kEither) {
-    splitter.split_either(candidates);
-  } else {
-    splitter.split_batches(candidates.batches);
+ByAxis<Splits> choose_splits(const Problem& problem, const Analysis& analysis, const SplitCandidates& candidates,
+                             const ParallelConfig& config) {
+  Splitter outer(problem, analysis, config, kOuter);
+  if (config.tensor_width > 1) {
+    Splitter inner(problem, analysis, config, kInner);
+    inner.avoid(outer);
+    const std::vector<SplitCandidate> batches =
+        outer.ranked_again(candidates.batches, kBatchesRankedAgain, &Worth::as_batch);
+    if (config.shards_positions && batches.size() > 1) {
+      outer.split_batches({batches[0]});
+      inner.split_batches({batches[1]});
+      inner.split_other_matmuls(Role::kBatch);
+    } else {
+      outer.split_batches(batches);
+      inner.split_weights(inner.ranked_again(candidates.weights, SIZE_MAX, &Worth::as_weights));
+      inner.split_positions(outer);
+    }
+    inner.shard_the_rest();
+    outer.avoid(inner);
+    outer.shard_the_rest();
+    return {outer.result(), inner.result()};
   }
-  return std::move(splitter).shard_the_rest();
+  if (config.parallelism == ParallelConfig::Parallelism::kWeights) {
+    outer.split_weights(candidates.weights);
+  } else if (config.parallelism == ParallelConfig::Parallelism::kEither) {
+    outer.split_either(candidates);
+  } else {
+    outer.split_batches(candidates.batches);
+  }
+  outer.shard_the_rest();
+  return {outer.result(), Splits(analysis.graph.nodes.size())};
 }
 
 }  // namespace tutti

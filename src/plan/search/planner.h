@@ -1,15 +1,15 @@
-// From a recorded graph to a plan: the search among recipes, and the passes that turn one into a program.
+// From a recorded graph to a plan: the search among parallel configs, and the passes that turn one into a program.
 #pragma once
 
 #include <memory>
 
-#include "graph/key.h"
+#include "ir/key.h"
 #include "plan/plan.h"
 #include "plan/propagate/split.h"
 
 namespace tutti {
 
-/// Remembers which dimensions each structure of graph can be cut along, so that new shapes only re-cut the pieces.
+/// Remembers which dimensions each structure of graph can be sharded along, so that new shapes only need new ranges.
 /// Not thread-safe.
 class Planner {
  public:
@@ -21,17 +21,17 @@ class Planner {
   int64_t searches() const { return searches_; }
 
  private:
-  Candidates candidates_for(const Problem& problem, const Analysis& analysis);
+  SplitCandidates candidates_for(const Problem& problem, const Analysis& analysis);
 
-  LruCache<Candidates> candidates_{256};
+  LruCache<SplitCandidates> candidates_{256};
   int64_t searches_ = 0;
 };
 
 /// The bytes by which the fullest device would overflow, and that device. Negative if there is room to spare.
-std::pair<int64_t, int> overflow(const Machine& machine, std::span<const int64_t> needed,
+std::pair<int64_t, int> overflow(const Cluster& cluster, std::span<const int64_t> needed,
                                  std::span<const int64_t> held);
 
 /// Whether the plan has room beside the bytes that other values take on each device.
-bool fits(const Machine& machine, const Plan& plan, std::span<const int64_t> held);
+bool fits(const Cluster& cluster, const Plan& plan, std::span<const int64_t> held);
 
 }  // namespace tutti

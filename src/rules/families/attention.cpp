@@ -17,14 +17,14 @@ struct AttentionDims {
   double flops;
 };
 
-/// A piece draws its part of the whole call's mask by advancing the generator past the heads before it.
-void keep_dropout_mask(Sketch& s, AttentionKernel kernel, const Dims& scores) {
+/// A shard draws its part of the whole call's mask by advancing the generator past the heads before it.
+void keep_dropout_mask(RuleBuilder& s, AttentionKernel kernel, const Dims& scores) {
   // How cuDNN numbers its draws is not published.
   if (kernel == AttentionKernel::kCudnn) s.fix(scores);
   if (is_efficient(kernel) && s.size_of(scores[2]) * s.size_of(scores[3]) % kPhiloxWords != 0) s.fix(scores[1]);
 }
 
-AttentionDims attention_dims(Sketch& s) {
+AttentionDims attention_dims(RuleBuilder& s) {
   require(s.rank("query") == 4 && s.size("key", 1) > 0);
   const Dim batch = s.factor(s.size("query", 0));
   const Dim key_heads = s.factor(s.size("key", 1));
@@ -50,15 +50,15 @@ AttentionDims attention_dims(Sketch& s) {
           .flops = 2 * s.numel_of(scores) * static_cast<double>(s.size("query", 3) + s.size("value", 3))};
 }
 
-void attention(Sketch& s) {
+void attention(RuleBuilder& s) {
   const AttentionDims dims = attention_dims(s);
   s.result(dims.out);
   s.result(dims.logsumexp);
-  s.heavy_flops(dims.flops, Work::kAttention);
+  s.compute_bound_flops(dims.flops, Work::kAttention);
 }
 
 /// A bias that the batch or the heads share has a partial gradient.
-Dims bias_dims(const Sketch& s, const Dims& scores) {
+Dims bias_dims(const RuleBuilder& s, const Dims& scores) {
   Dims dims = part(scores, 4 - s.rank("bias"), 4);
   for (int dim = 0; dim < s.rank("bias"); ++dim) {
     if (s.size("bias", dim) == 1) dims[dim].clear();
@@ -66,7 +66,7 @@ Dims bias_dims(const Sketch& s, const Dims& scores) {
   return dims;
 }
 
-void attention_backward(Sketch& s) {
+void attention_backward(RuleBuilder& s) {
   const AttentionDims dims = attention_dims(s);
   s.match("grad", dims.out);
   s.match("out", dims.out);
@@ -75,16 +75,16 @@ void attention_backward(Sketch& s) {
   s.result(dims.key);
   s.result(dims.value);
   s.result_if(s.flag("bias_grad"), s.flag("bias_grad") ? bias_dims(s, dims.scores) : Dims{});
-  s.heavy_flops(2.5 * dims.flops, Work::kAttention);
+  s.compute_bound_flops(2.5 * dims.flops, Work::kAttention);
 }
 
 }  // namespace
 
 void add_attention_rules(RuleTable& table) {
-  table.add("tutti::attention", {.sketch = attention, .constants = {"dropout"}, .positional = true});
+  table.add("tutti::attention", {.describe = attention, .constants = {"dropout"}, .positional = true});
   table.add(
       "tutti::attention_backward",
-      {.sketch = attention_backward, .constants = {"dropout"}, .positional = true, .wide_sums = WideSums::kRounded});
+      {.describe = attention_backward, .constants = {"dropout"}, .positional = true, .wide_sums = WideSums::kRounded});
 }
 
 }  // namespace tutti

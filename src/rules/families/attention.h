@@ -6,7 +6,7 @@
 
 namespace tutti {
 
-/// A node's argument `kernels` lists these. The first was chosen at the user's line, and the others may stand in for it
+/// A node's argument `kernels` lists these. The first was chosen at the user's line, and the others may replace it
 /// on a GPU that refuses it. A CPU ignores the list.
 enum class AttentionKernel : uint8_t {
   kFormula,

@@ -8,7 +8,7 @@ namespace {
 using Value = Rewriter::Value;
 
 /// Returns the input's dimensions. All but the channels get `split`.
-Dims normalised(Sketch& s, Split split) {
+Dims normalised(RuleBuilder& s, Splittable split) {
   require(s.rank("input") >= 2);
   const Dims input = s.take("input");
   s.limit(Dims{input[0]} + part(input, 2, s.rank("input")), split);
@@ -39,15 +39,15 @@ Value add_product(Rewriter& r, Value base, Value a, Value b, double factor = 1) 
 }
 
 /// The recorder gives `native_batch_norm` only calls that use the running statistics.
-void evaluate(Sketch& s) {
+void evaluate(RuleBuilder& s) {
   require(!s.flag("training"));
-  s.result(normalised(s, Split::kAny));
+  s.result(normalised(s, Splittable::kAny));
   s.result({s.fixed(0)}, Reduce::kSame);
   s.result({s.fixed(0)}, Reduce::kSame);
 }
 
-void train(Sketch& s) {
-  const Dims input = normalised(s, Split::kRewritten);
+void train(RuleBuilder& s) {
+  const Dims input = normalised(s, Splittable::kRewritten);
   s.result(input);
   s.result({input[1]});
   s.result({input[1]});
@@ -97,9 +97,9 @@ void rewrite_train(Rewriter& r) {
   update(4, "running_var", r.divide(whole[1], count_per_channel(r) - 1));
 }
 
-void backward(Sketch& s) {
+void backward(RuleBuilder& s) {
   const std::vector<bool> wanted = output_mask(s, 3);
-  const Dims input = normalised(s, s.flag("train") && wanted[0] ? Split::kRewritten : Split::kAny);
+  const Dims input = normalised(s, s.flag("train") && wanted[0] ? Splittable::kRewritten : Splittable::kAny);
   s.match("grad_out", input);
   for (const char* name : {"save_mean", "save_invstd"}) {
     // In evaluation they are empty on the CPU.
@@ -126,9 +126,9 @@ void rewrite_backward(Rewriter& r) {
 
   const Value invstd = wide(r.input("save_invstd"));
   const Value scale = r.has("weight") ? times(r, invstd, wide(r.input("weight"))) : invstd;
-  const Value share = r.divide(scale, -count_per_channel(r));
-  const Value offset = over_channels(r, times(r, sums[2], share));
-  const Value slope = over_channels(r, times(r, times(r, sums[1], invstd), share));
+  const Value per_element = r.divide(scale, -count_per_channel(r));
+  const Value offset = over_channels(r, times(r, sums[2], per_element));
+  const Value slope = over_channels(r, times(r, times(r, sums[1], invstd), per_element));
   const Value centred =
       r.binary("aten::sub.Tensor", wide(r.input("input")), over_channels(r, wide(r.input("save_mean"))));
   r.replace(0,
@@ -138,11 +138,11 @@ void rewrite_backward(Rewriter& r) {
 }  // namespace
 
 void add_batch_norm_rules(RuleTable& table) {
-  table.add("native_batch_norm _native_batch_norm_legit_no_training", {.sketch = evaluate, .channels_last = true});
+  table.add("native_batch_norm _native_batch_norm_legit_no_training", {.describe = evaluate, .channels_last = true});
   table.add("tutti::batch_norm",
-            {.sketch = train, .rewrite = rewrite_train, .channels_last = true, .rewrite_fuses = true});
+            {.describe = train, .rewrite = rewrite_train, .channels_last = true, .rewrite_fuses = true});
   table.add("native_batch_norm_backward",
-            {.sketch = backward, .rewrite = rewrite_backward, .channels_last = true, .rewrite_fuses = true});
+            {.describe = backward, .rewrite = rewrite_backward, .channels_last = true, .rewrite_fuses = true});
 }
 
 }  // namespace tutti

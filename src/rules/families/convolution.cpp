@@ -12,7 +12,7 @@ struct ConvolutionDims {
   double flops;
 };
 
-ConvolutionDims convolution_dims(Sketch& s) {
+ConvolutionDims convolution_dims(RuleBuilder& s) {
   const int rank = s.rank("input");
   const int64_t groups = s.integer("groups");
   require(rank >= 3 && s.rank("weight") == rank && groups > 0 && s.size("weight", 0) % groups == 0);
@@ -48,34 +48,34 @@ ConvolutionDims convolution_dims(Sketch& s) {
   return dims;
 }
 
-void convolution(Sketch& s) {
+void convolution(RuleBuilder& s) {
   const ConvolutionDims dims = convolution_dims(s);
   s.match("bias", {dims.output[1]});
   s.addend("bias");
   s.result(dims.output);
-  s.heavy_flops(dims.flops, Work::kConvolution);
+  s.compute_bound_flops(dims.flops, Work::kConvolution);
 }
 
-void convolution_backward(Sketch& s) {
+void convolution_backward(RuleBuilder& s) {
   const ConvolutionDims dims = convolution_dims(s);
   const std::vector<bool> wanted = output_mask(s, 3);
   s.match("grad_output", dims.output);
   if (wanted[2]) {
     s.size_arg("bias_sizes", {dims.output[1]});
-    // Every piece of a group's inputs would have the bias's whole gradient, where the batch's have partial ones.
+    // Every shard of a group's inputs would have the bias's whole gradient, where the batch's have partial ones.
     s.fix(Dim{dims.input[1].back()});
   }
   s.result_if(wanted[0], dims.input);
   s.result_if(wanted[1], dims.weight);
   s.result_if(wanted[2], {dims.output[1]});
-  s.heavy_flops(dims.flops * ((wanted[0] ? 1 : 0) + (wanted[1] ? 1 : 0)), Work::kConvolution);
+  s.compute_bound_flops(dims.flops * ((wanted[0] ? 1 : 0) + (wanted[1] ? 1 : 0)), Work::kConvolution);
 }
 
 }  // namespace
 
 void add_convolution_rules(RuleTable& table) {
-  table.add("convolution", {.sketch = convolution, .channels_last = true, .wide_sums = WideSums::kRoundedIfBFloat16});
-  table.add("convolution_backward", {.sketch = convolution_backward,
+  table.add("convolution", {.describe = convolution, .channels_last = true, .wide_sums = WideSums::kRoundedIfBFloat16});
+  table.add("convolution_backward", {.describe = convolution_backward,
                                      .channels_last = true,
                                      .separable = true,
                                      .wide_sums = WideSums::kRoundedIfBFloat16});

@@ -6,20 +6,20 @@
 namespace tutti {
 namespace {
 
-void sized(Sketch& s) {
+void sized(RuleBuilder& s) {
   const Dims dims = s.factors(s.integers("size"));
   s.size_arg("size", dims);
   s.result(dims);
 }
 
-void drawn(Sketch& s) {
+void drawn(RuleBuilder& s) {
   constexpr double kFlopsPerDraw = 16;
   sized(s);
   s.flops(kFlopsPerDraw * static_cast<double>(product(s.integers("size"))));
 }
 
 template <bool kLower>
-void triangle_indices(Sketch& s) {
+void triangle_indices(RuleBuilder& s) {
   const int64_t rows = s.integer("row");
   const int64_t columns = s.integer("col");
   require(rows >= 0 && columns >= 0);
@@ -35,15 +35,16 @@ void triangle_indices(Sketch& s) {
 }  // namespace
 
 void add_factory_rules(RuleTable& table) {
-  table.add(ops::kFull, {.sketch = sized});
+  table.add(name_of(OpKind::kFull), {.describe = sized});
   table.add("tutti::uniform tutti::normal tutti::exponential tutti::bernoulli tutti::integers",
-            {.sketch = drawn, .positional = true});
+            {.describe = drawn, .positional = true});
   table.add("tutti::checked",
-            {.sketch = [](Sketch& s) { s.result(s.take("self")); }, .any_strides = true, .fallible = true});
-  table.add("tutti::arange", {.sketch = sized, .positional = true});
-  table.add("tutti::linspace", {.sketch = [](Sketch& s) { s.result(s.factors(s.integers("size"), Split::kNever)); }});
-  table.add("tril_indices", {.sketch = triangle_indices<true>});
-  table.add("triu_indices", {.sketch = triangle_indices<false>});
+            {.describe = [](RuleBuilder& s) { s.result(s.take("self")); }, .any_strides = true, .fallible = true});
+  table.add("tutti::arange", {.describe = sized, .positional = true});
+  table.add("tutti::linspace",
+            {.describe = [](RuleBuilder& s) { s.result(s.factors(s.integers("size"), Splittable::kNever)); }});
+  table.add("tril_indices", {.describe = triangle_indices<true>});
+  table.add("triu_indices", {.describe = triangle_indices<false>});
 }
 
 }  // namespace tutti

@@ -6,7 +6,7 @@
 namespace tutti {
 namespace {
 
-void embedding(Sketch& s) {
+void embedding(RuleBuilder& s) {
   const Dims table = s.take("weight", 2);
   s.fix(table[0]);
   const Dims out = s.take("indices") + Dims{table[1]};
@@ -14,7 +14,7 @@ void embedding(Sketch& s) {
   s.flops(s.numel_of(out));
 }
 
-void embedding_backward(Sketch& s) {
+void embedding_backward(RuleBuilder& s) {
   const Dims indices = s.take("indices");
   if (s.flag("scale_grad_by_freq")) s.fix(indices);
   const Dim features = s.factor(s.size("grad_output", -1));
@@ -30,13 +30,13 @@ struct Picked {
   Dims elements;
 };
 
-void read(Sketch& s, const Picked& picked) {
+void read(RuleBuilder& s, const Picked& picked) {
   s.result(picked.elements);
   s.flops(s.numel_of(picked.elements));
 }
 
-/// Where two indices are equal and don't add, the later one wins, which pieces could not tell.
-void write(Sketch& s, const Picked& picked, bool adds) {
+/// Where two indices are equal and don't add, the later one wins, which separate shards could not tell.
+void write(RuleBuilder& s, const Picked& picked, bool adds) {
   if (adds) {
     s.addend("self");
   } else {
@@ -46,7 +46,7 @@ void write(Sketch& s, const Picked& picked, bool adds) {
 }
 
 /// `self[:, index]`
-Picked pick_slices(Sketch& s) {
+Picked pick_slices(RuleBuilder& s) {
   const int along = named_dim(s, "self");
   const Dims self = take_rows(s, "self");
   const Dims index = s.take("index");
@@ -54,14 +54,14 @@ Picked pick_slices(Sketch& s) {
   return {self, index, replaced(self, along, index.empty() ? Dim{} : index[0])};
 }
 
-void write_slices(Sketch& s, bool adds) {
+void write_slices(RuleBuilder& s, bool adds) {
   const Picked picked = pick_slices(s);
   s.match("source", picked.elements);
   write(s, picked, adds);
 }
 
 /// `self[i, index[i, j]]`. In any dimension, `index` may be shorter than the others, and then covers their beginning.
-Picked pick_elements(Sketch& s) {
+Picked pick_elements(RuleBuilder& s) {
   const int along = named_dim(s, "self");
   const Dims index = s.take("index", s.rank("self"));
   const char* source = s.has("src") ? "src" : "index";
@@ -84,7 +84,7 @@ Picked pick_elements(Sketch& s) {
 bool is_mask(const Type& index) { return index.dtype == DType::kBool || index.dtype == DType::kByte; }
 
 /// The positions in the list `indices` that are not `None`.
-std::vector<int> indexed_dims(const Sketch& s) {
+std::vector<int> indexed_dims(const RuleBuilder& s) {
   const Operands& indices = s.tensors("indices");
   std::vector<int> dims;
   for (int dim = 0; dim < std::ssize(indices); ++dim) {
@@ -96,7 +96,7 @@ std::vector<int> indexed_dims(const Sketch& s) {
 
 /// `self[a, :, b]`. As in NumPy, the indices' dimensions take the place of those that they point into if these are
 /// neighbours, and otherwise come first.
-Picked pick_advanced(Sketch& s) {
+Picked pick_advanced(RuleBuilder& s) {
   const std::vector<int> indexed = indexed_dims(s);
   const Dims self = s.take("self");
   Operands indices;
@@ -113,7 +113,7 @@ Picked pick_advanced(Sketch& s) {
   return {self, together, rest};
 }
 
-void index_put(Sketch& s) {
+void index_put(RuleBuilder& s) {
   const bool is_number = std::get_if<Slot>(s.node().find("values")) != nullptr;
   const std::vector<int> indexed = indexed_dims(s);
   const Operand first = s.tensors("indices")[indexed.front()];
@@ -129,7 +129,7 @@ void index_put(Sketch& s) {
   write(s, picked, s.flag("accumulate"));
 }
 
-void put(Sketch& s) {
+void put(RuleBuilder& s) {
   const Dims self = s.take("self");
   const Dims index = s.take("index");
   s.fix(self);
@@ -142,7 +142,7 @@ void put(Sketch& s) {
 }
 
 /// Which element of the source goes where depends on all of the mask before it.
-void masked_scatter(Sketch& s) {
+void masked_scatter(RuleBuilder& s) {
   const Dims self = s.take("self");
   s.fix(self);
   s.broadcast("mask", self);
@@ -152,29 +152,29 @@ void masked_scatter(Sketch& s) {
 }  // namespace
 
 void add_indexing_rules(RuleTable& table) {
-  const auto add = [&](std::string_view names, void (*sketch)(Sketch&)) {
-    table.add(names, {.sketch = sketch, .fallible = true});
+  const auto add = [&](std::string_view names, void (*describe)(RuleBuilder&)) {
+    table.add(names, {.describe = describe, .fallible = true});
   };
   add("embedding", embedding);
   add("embedding_dense_backward", embedding_backward);
 
-  add("index_select", [](Sketch& s) { read(s, pick_slices(s)); });
-  add("index_add", [](Sketch& s) { write_slices(s, true); });
-  add("index_reduce", [](Sketch& s) {
-    // The CPU's 16-bit product fails on slices of one element, which a piece may have.
+  add("index_select", [](RuleBuilder& s) { read(s, pick_slices(s)); });
+  add("index_add", [](RuleBuilder& s) { write_slices(s, true); });
+  add("index_reduce", [](RuleBuilder& s) {
+    // The CPU's 16-bit product fails on slices of one element, which a shard may have.
     require(widened(s.type("self").dtype) == s.type("self").dtype);
     write_slices(s, false);
   });
-  add("index_copy index_fill.int_Scalar index_fill.int_Tensor", [](Sketch& s) { write_slices(s, false); });
+  add("index_copy index_fill.int_Scalar index_fill.int_Tensor", [](RuleBuilder& s) { write_slices(s, false); });
 
-  add("gather", [](Sketch& s) { read(s, pick_elements(s)); });
-  add("scatter_add", [](Sketch& s) { write(s, pick_elements(s), true); });
+  add("gather", [](RuleBuilder& s) { read(s, pick_elements(s)); });
+  add("scatter_add", [](RuleBuilder& s) { write(s, pick_elements(s), true); });
   add("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two",
-      [](Sketch& s) { write(s, pick_elements(s), false); });
+      [](RuleBuilder& s) { write(s, pick_elements(s), false); });
 
-  add("index.Tensor", [](Sketch& s) { read(s, pick_advanced(s)); });
+  add("index.Tensor", [](RuleBuilder& s) { read(s, pick_advanced(s)); });
   add("index_put _index_put_impl", index_put);
-  add("take", [](Sketch& s) { s.result(s.take("index")); });
+  add("take", [](RuleBuilder& s) { s.result(s.take("index")); });
   add("put", put);
   add("masked_scatter", masked_scatter);
 }

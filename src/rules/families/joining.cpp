@@ -4,7 +4,7 @@
 namespace tutti {
 namespace {
 
-void cat(Sketch& s) {
+void cat(RuleBuilder& s) {
   Operands tensors = s.tensors("tensors");
   // `cat` passes over one-dimensional empty tensors, whatever the rank of the others.
   std::erase_if(tensors, [&](Operand tensor) { return s.shape(tensor) == Shape{0}; });
@@ -22,7 +22,7 @@ void cat(Sketch& s) {
   s.result(dims);
 }
 
-void stack(Sketch& s) {
+void stack(RuleBuilder& s) {
   const Operands& tensors = s.tensors("tensors");
   require(!tensors.empty());
   Dims dims = s.take(tensors.front());
@@ -34,8 +34,8 @@ void stack(Sketch& s) {
 }  // namespace
 
 void add_joining_rules(RuleTable& table) {
-  table.add("cat", {.sketch = cat, .channels_last = true});
-  table.add("stack", {.sketch = stack});
+  table.add("cat", {.describe = cat, .channels_last = true});
+  table.add("stack", {.describe = stack});
 }
 
 }  // namespace tutti

@@ -5,15 +5,15 @@
 namespace tutti {
 namespace {
 
-Dims along_dim(Sketch& s, const char* rows) {
+Dims along_dim(RuleBuilder& s, const char* rows) {
   const Dims dims = take_rows(s, rows);
   s.flops(4 * s.numel_of(dims));
   return dims;
 }
 
-void softmax(Sketch& s) { s.result(along_dim(s, "self")); }
+void softmax(RuleBuilder& s) { s.result(along_dim(s, "self")); }
 
-void softmax_backward(Sketch& s) {
+void softmax_backward(RuleBuilder& s) {
   const Dims dims = along_dim(s, "output");
   s.match("grad_output", dims);
   s.result(dims);
@@ -25,7 +25,7 @@ struct NormDims {
   Dims statistics;
 };
 
-NormDims layer_norm_dims(Sketch& s) {
+NormDims layer_norm_dims(RuleBuilder& s) {
   const Dims input = s.take("input");
   const int rows = s.rank("input") - static_cast<int>(s.integers("normalized_shape").size());
   const Dims features = part(input, rows, s.rank("input"));
@@ -34,12 +34,12 @@ NormDims layer_norm_dims(Sketch& s) {
   return {input, features, part(input, 0, rows) + Dims(features.size())};
 }
 
-NormDims group_norm_dims(Sketch& s) {
+NormDims group_norm_dims(RuleBuilder& s) {
   require(s.integer("group") > 0);
   const Dim batch = s.factor(s.size("input", 0));
   const Dim groups = s.factor(s.integer("group"));
   const Dim channels = merged(groups, s.fixed(s.size("input", 1) / s.integer("group")));
-  const Dims input = Dims{batch, channels} + s.factors(std::span(s.shape("input")).subspan(2), Split::kNever);
+  const Dims input = Dims{batch, channels} + s.factors(std::span(s.shape("input")).subspan(2), Splittable::kNever);
   s.match("input", input);
   s.match("weight", {channels});
   s.match("bias", {channels});
@@ -50,13 +50,13 @@ NormDims group_norm_dims(Sketch& s) {
   return {input, {channels}, {batch, groups}};
 }
 
-void norm(Sketch& s, const NormDims& dims) {
+void norm(RuleBuilder& s, const NormDims& dims) {
   s.result(dims.input);
   s.result(dims.statistics);
   s.result(dims.statistics);
 }
 
-void norm_backward(Sketch& s, const NormDims& dims) {
+void norm_backward(RuleBuilder& s, const NormDims& dims) {
   s.match("grad_out", dims.input);
   s.match("mean", dims.statistics);
   s.match("rstd", dims.statistics);
@@ -67,21 +67,21 @@ void norm_backward(Sketch& s, const NormDims& dims) {
 }
 
 /// Returns the dimensions of a tensor that is normalised over all but `dim`, and those of its norms.
-std::pair<Dims, Dims> take_slices(Sketch& s, const char* tensor) {
+std::pair<Dims, Dims> take_slices(RuleBuilder& s, const char* tensor) {
   const int kept = named_dim(s, tensor);
   const Dims dims = s.take(tensor);
   s.fix(replaced(dims, kept, {}));
   return {dims, replaced(Dims(dims.size()), kept, dims[kept])};
 }
 
-void weight_norm(Sketch& s) {
+void weight_norm(RuleBuilder& s) {
   const auto [weight, norms] = take_slices(s, "v");
   s.match("g", norms);
   s.result(weight);
   s.result(norms);
 }
 
-void weight_norm_backward(Sketch& s) {
+void weight_norm_backward(RuleBuilder& s) {
   const auto [weight, norms] = take_slices(s, "saved_v");
   s.match("grad_w", weight);
   s.match("saved_g", norms);
@@ -93,15 +93,15 @@ void weight_norm_backward(Sketch& s) {
 }  // namespace
 
 void add_norm_rules(RuleTable& table) {
-  table.add("_softmax _log_softmax _safe_softmax", {.sketch = softmax});
-  table.add("_softmax_backward_data _log_softmax_backward_data", {.sketch = softmax_backward});
-  table.add("native_layer_norm", {.sketch = [](Sketch& s) { norm(s, layer_norm_dims(s)); }});
-  table.add("native_layer_norm_backward", {.sketch = [](Sketch& s) { norm_backward(s, layer_norm_dims(s)); }});
-  table.add("native_group_norm", {.sketch = [](Sketch& s) { norm(s, group_norm_dims(s)); }});
-  table.add("native_group_norm_backward", {.sketch = [](Sketch& s) { norm_backward(s, group_norm_dims(s)); }});
-  table.add("_weight_norm_interface", {.sketch = weight_norm});
-  table.add("_weight_norm_interface_backward", {.sketch = weight_norm_backward});
-  table.add("renorm", {.sketch = [](Sketch& s) { s.result(take_slices(s, "self").first); }});
+  table.add("_softmax _log_softmax _safe_softmax", {.describe = softmax});
+  table.add("_softmax_backward_data _log_softmax_backward_data", {.describe = softmax_backward});
+  table.add("native_layer_norm", {.describe = [](RuleBuilder& s) { norm(s, layer_norm_dims(s)); }});
+  table.add("native_layer_norm_backward", {.describe = [](RuleBuilder& s) { norm_backward(s, layer_norm_dims(s)); }});
+  table.add("native_group_norm", {.describe = [](RuleBuilder& s) { norm(s, group_norm_dims(s)); }});
+  table.add("native_group_norm_backward", {.describe = [](RuleBuilder& s) { norm_backward(s, group_norm_dims(s)); }});
+  table.add("_weight_norm_interface", {.describe = weight_norm});
+  table.add("_weight_norm_interface_backward", {.describe = weight_norm_backward});
+  table.add("renorm", {.describe = [](RuleBuilder& s) { s.result(take_slices(s, "self").first); }});
 }
 
 }  // namespace tutti

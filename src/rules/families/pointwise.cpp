@@ -4,26 +4,26 @@
 namespace tutti {
 namespace {
 
-void pointwise(Sketch& s) { s.result(s.broadcast_all()); }
+void pointwise(RuleBuilder& s) { s.result(s.broadcast_all()); }
 
-void two_results(Sketch& s) {
+void two_results(RuleBuilder& s) {
   const Dims dims = s.broadcast_all();
   s.result(dims);
   s.result(dims);
 }
 
-void sum_or_difference(Sketch& s) {
+void sum_or_difference(RuleBuilder& s) {
   pointwise(s);
   if (s.node().inputs.size() == 2 && s.type("self").dtype == s.type("other").dtype) s.linear();
 }
 
-void masked_fill(Sketch& s) {
+void masked_fill(RuleBuilder& s) {
   require(std::get_if<Operand>(s.node().find("value")) == nullptr || s.rank("value") == 0);
   pointwise(s);
 }
 
 /// Its coefficients stay whole.
-void adamw(Sketch& s) {
+void adamw(RuleBuilder& s) {
   const Dims dims = s.take("param");
   for (const char* name : {"grad", "mean", "square"}) s.match(name, dims);
   require(s.rank("decay") == 0 && s.integer("index") >= 0 && s.shape("corrections") == s.shape("step_sizes") &&
@@ -34,8 +34,8 @@ void adamw(Sketch& s) {
 
 /// Those that have `_foreach_` forms.
 void add_batchable_rules(RuleTable& table) {
-  const auto add = [&](std::string_view names, void (*sketch)(Sketch&), bool in_place) {
-    table.add(names, {.sketch = sketch, .any_strides = true, .batchable = true, .in_place = in_place});
+  const auto add = [&](std::string_view names, void (*describe)(RuleBuilder&), bool in_place) {
+    table.add(names, {.describe = describe, .any_strides = true, .batchable = true, .in_place = in_place});
   };
   add("add.Tensor add.Scalar sub.Tensor sub.Scalar", sum_or_difference, true);
   add("mul.Tensor mul.Scalar div.Tensor div.Scalar neg abs sign sgn sqrt exp log tanh sigmoid clamp clamp.Tensor "
@@ -49,8 +49,8 @@ void add_batchable_rules(RuleTable& table) {
 
 void add_pointwise_rules(RuleTable& table) {
   add_batchable_rules(table);
-  const Rule plain{.sketch = pointwise, .any_strides = true};
-  table.add(ops::kConvert, plain);
+  const Rule plain{.describe = pointwise, .any_strides = true};
+  table.add(name_of(OpKind::kConvert), plain);
   table.add("rsub.Tensor threshold_backward gelu gelu_backward sigmoid_backward tanh_backward", plain);
   table.add(
       "acos acosh angle asin asinh atan atan2 atanh ceil complex _conj_physical copysign.Tensor cos cosh digamma erf "
@@ -83,12 +83,12 @@ void add_pointwise_rules(RuleTable& table) {
       "special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w special_hermite_polynomial_h "
       "special_hermite_polynomial_he special_laguerre_polynomial_l special_legendre_polynomial_p",
       plain);
-  table.add("frexp.Tensor log_sigmoid_forward _prelu_kernel_backward", {.sketch = two_results, .any_strides = true});
-  table.add("tutti::adamw", {.sketch = adamw, .any_strides = true});
-  table.add("masked_fill.Scalar masked_fill.Tensor", {.sketch = masked_fill, .any_strides = true});
+  table.add("frexp.Tensor log_sigmoid_forward _prelu_kernel_backward", {.describe = two_results, .any_strides = true});
+  table.add("tutti::adamw", {.describe = adamw, .any_strides = true});
+  table.add("masked_fill.Scalar masked_fill.Tensor", {.describe = masked_fill, .any_strides = true});
   // Integers cannot be divided by zero.
   table.add("div.Tensor_mode floor_divide fmod.Tensor remainder.Tensor remainder.Scalar_Tensor",
-            {.sketch = pointwise, .any_strides = true, .fallible = true});
+            {.describe = pointwise, .any_strides = true, .fallible = true});
 }
 
 }  // namespace tutti

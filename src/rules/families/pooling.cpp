@@ -7,13 +7,13 @@ namespace {
 
 enum class Gives : uint8_t { kValues, kValuesAndIndices };
 
-void give(Sketch& s, const Dims& out, Gives gives) {
+void give(RuleBuilder& s, const Dims& out, Gives gives) {
   s.result(out);
   if (gives == Gives::kValuesAndIndices) s.result(out);
 }
 
 template <int kSpatial, Gives kGives>
-void pool(Sketch& s) {
+void pool(RuleBuilder& s) {
   const Dims in = take_planes(s, "self", kSpatial);
   const Dims out = resized(s, in, window_counts(s, last_sizes(s, "self", kSpatial)));
   give(s, out, kGives);
@@ -21,19 +21,19 @@ void pool(Sketch& s) {
 }
 
 template <int kSpatial, Gives kGives>
-void adaptive_pool(Sketch& s) {
+void adaptive_pool(RuleBuilder& s) {
   give(s, resized(s, take_planes(s, "self", kSpatial), s.integers("output_size", kSpatial)), kGives);
 }
 
 template <int kSpatial>
-void fractional_pool(Sketch& s) {
+void fractional_pool(RuleBuilder& s) {
   const Dims in = take_planes(s, "self", kSpatial);
   s.match("random_samples", part(in, 0, 2) + Dims{s.fixed(kSpatial)});
   give(s, resized(s, in, s.integers("output_size", kSpatial)), Gives::kValuesAndIndices);
 }
 
 template <int kSpatial>
-void unpool(Sketch& s) {
+void unpool(RuleBuilder& s) {
   const Dims in = take_planes(s, "self", kSpatial);
   s.match("indices", in);
   s.result(resized(s, in, s.integers("output_size", kSpatial)));
@@ -43,27 +43,27 @@ void unpool(Sketch& s) {
 
 void add_pooling_rules(RuleTable& table) {
   using enum Gives;
-  table.add("avg_pool2d", {.sketch = pool<2, kValues>, .channels_last = true});
-  table.add("avg_pool3d", {.sketch = pool<3, kValues>});
-  table.add("max_pool2d_with_indices", {.sketch = pool<2, kValuesAndIndices>, .channels_last = true});
-  table.add("max_pool3d_with_indices", {.sketch = pool<3, kValuesAndIndices>});
-  table.add("_adaptive_avg_pool2d", {.sketch = adaptive_pool<2, kValues>, .channels_last = true});
-  table.add("_adaptive_avg_pool3d", {.sketch = adaptive_pool<3, kValues>});
-  table.add("adaptive_max_pool2d", {.sketch = adaptive_pool<2, kValuesAndIndices>, .channels_last = true});
-  table.add("adaptive_max_pool3d", {.sketch = adaptive_pool<3, kValuesAndIndices>});
-  table.add("fractional_max_pool2d", {.sketch = fractional_pool<2>});
-  table.add("fractional_max_pool3d", {.sketch = fractional_pool<3>});
-  table.add("max_unpool2d", {.sketch = unpool<2>, .fallible = true});
-  table.add("max_unpool3d", {.sketch = unpool<3>, .fallible = true});
-  const auto backward = [](Sketch& s) { planes_backward(s, 2); };
+  table.add("avg_pool2d", {.describe = pool<2, kValues>, .channels_last = true});
+  table.add("avg_pool3d", {.describe = pool<3, kValues>});
+  table.add("max_pool2d_with_indices", {.describe = pool<2, kValuesAndIndices>, .channels_last = true});
+  table.add("max_pool3d_with_indices", {.describe = pool<3, kValuesAndIndices>});
+  table.add("_adaptive_avg_pool2d", {.describe = adaptive_pool<2, kValues>, .channels_last = true});
+  table.add("_adaptive_avg_pool3d", {.describe = adaptive_pool<3, kValues>});
+  table.add("adaptive_max_pool2d", {.describe = adaptive_pool<2, kValuesAndIndices>, .channels_last = true});
+  table.add("adaptive_max_pool3d", {.describe = adaptive_pool<3, kValuesAndIndices>});
+  table.add("fractional_max_pool2d", {.describe = fractional_pool<2>});
+  table.add("fractional_max_pool3d", {.describe = fractional_pool<3>});
+  table.add("max_unpool2d", {.describe = unpool<2>, .fallible = true});
+  table.add("max_unpool3d", {.describe = unpool<3>, .fallible = true});
+  const auto backward = [](RuleBuilder& s) { planes_backward(s, 2); };
   table.add(
       "avg_pool2d_backward max_pool2d_with_indices_backward _adaptive_avg_pool2d_backward adaptive_max_pool2d_backward",
-      {.sketch = backward, .channels_last = true});
-  table.add("fractional_max_pool2d_backward", {.sketch = backward});
+      {.describe = backward, .channels_last = true});
+  table.add("fractional_max_pool2d_backward", {.describe = backward});
   table.add(
       "avg_pool3d_backward max_pool3d_with_indices_backward _adaptive_avg_pool3d_backward "
       "adaptive_max_pool3d_backward fractional_max_pool3d_backward",
-      {.sketch = [](Sketch& s) { planes_backward(s, 3); }});
+      {.describe = [](RuleBuilder& s) { planes_backward(s, 3); }});
 }
 
 }  // namespace tutti

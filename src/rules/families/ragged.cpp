@@ -7,7 +7,7 @@ namespace {
 constexpr int64_t kMaxMode = 2;
 
 /// Only the offsets tell which indices belong to which bag, so a table is split by its columns.
-void embedding_bag(Sketch& s) {
+void embedding_bag(RuleBuilder& s) {
   const Dims table = s.take("weight", 2);
   s.fix(table[0]);
   require(s.rank("indices") == 1 && s.rank("offsets") == 1);
@@ -23,14 +23,14 @@ void embedding_bag(Sketch& s) {
 }
 
 /// Returns the dimensions of the output's gradient.
-Dims bag_gradient(Sketch& s) {
+Dims bag_gradient(RuleBuilder& s) {
   const Dims grad = s.take("grad", 2);
   s.fix(grad[0]);
   require(s.rank("indices") == 1 && s.shape("offset2bag") == s.shape("indices"));
   return grad;
 }
 
-void embedding_bag_backward(Sketch& s) {
+void embedding_bag_backward(RuleBuilder& s) {
   const Dims grad = bag_gradient(s);
   s.match("bag_size", {grad[0]});
   if (s.integer("mode") == kMaxMode) s.match("maximum_indices", grad);
@@ -38,7 +38,7 @@ void embedding_bag_backward(Sketch& s) {
   s.result({s.fixed(s.integer("num_weights")), grad[1]});
 }
 
-void sample_weights_backward(Sketch& s) {
+void sample_weights_backward(RuleBuilder& s) {
   const Dims grad = bag_gradient(s);
   const Dim indices = s.fixed(s.size("indices", 0));
   s.match("weight", {s.fixed(s.size("weight", 0)), grad[1]});
@@ -47,7 +47,7 @@ void sample_weights_backward(Sketch& s) {
 }
 
 /// Returns the dimensions of the log-probabilities, and those of the forward variables.
-std::pair<Dims, Dims> ctc_dims(Sketch& s) {
+std::pair<Dims, Dims> ctc_dims(RuleBuilder& s) {
   constexpr double kFlopsPerState = 40;
   const Dims scores = s.take("log_probs", 3);
   const Dim& batch = scores[1];
@@ -59,13 +59,13 @@ std::pair<Dims, Dims> ctc_dims(Sketch& s) {
   return {scores, alpha};
 }
 
-void ctc_loss(Sketch& s) {
+void ctc_loss(RuleBuilder& s) {
   const auto [scores, alpha] = ctc_dims(s);
   s.result({scores[1]});
   s.result(alpha);
 }
 
-void ctc_loss_backward(Sketch& s) {
+void ctc_loss_backward(RuleBuilder& s) {
   const auto [scores, alpha] = ctc_dims(s);
   s.match("grad", {scores[1]});
   s.match("loss", {scores[1]});
@@ -76,11 +76,11 @@ void ctc_loss_backward(Sketch& s) {
 }  // namespace
 
 void add_ragged_rules(RuleTable& table) {
-  table.add("tutti::embedding_bag", {.sketch = embedding_bag, .fallible = true});
-  table.add("_embedding_bag_dense_backward", {.sketch = embedding_bag_backward, .fallible = true});
-  table.add("_embedding_bag_per_sample_weights_backward", {.sketch = sample_weights_backward, .fallible = true});
-  table.add("tutti::ctc_loss", {.sketch = ctc_loss, .fallible = true});
-  table.add("tutti::ctc_loss_backward", {.sketch = ctc_loss_backward, .fallible = true});
+  table.add("tutti::embedding_bag", {.describe = embedding_bag, .fallible = true});
+  table.add("_embedding_bag_dense_backward", {.describe = embedding_bag_backward, .fallible = true});
+  table.add("_embedding_bag_per_sample_weights_backward", {.describe = sample_weights_backward, .fallible = true});
+  table.add("tutti::ctc_loss", {.describe = ctc_loss, .fallible = true});
+  table.add("tutti::ctc_loss_backward", {.describe = ctc_loss_backward, .fallible = true});
 }
 
 }  // namespace tutti

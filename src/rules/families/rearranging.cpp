@@ -6,7 +6,7 @@ namespace tutti {
 namespace {
 
 /// The amounts come in pairs, from the last dimension backwards.
-Dims padded(Sketch& s, Dims dims, const Ints& amounts) {
+Dims padded(RuleBuilder& s, Dims dims, const Ints& amounts) {
   require(amounts.size() % 2 == 0 && amounts.size() / 2 <= dims.size());
   auto dim = dims.rbegin();
   for (size_t i = 0; i < amounts.size(); i += 2, ++dim) {
@@ -17,18 +17,20 @@ Dims padded(Sketch& s, Dims dims, const Ints& amounts) {
   return dims;
 }
 
-int padded_dims(const Sketch& s) { return static_cast<int>(s.integers("padding").size() / 2); }
+int padded_dims(const RuleBuilder& s) { return static_cast<int>(s.integers("padding").size() / 2); }
 
-void pad_from_edges(Sketch& s) { s.result(padded(s, take_planes(s, "self", padded_dims(s)), s.integers("padding"))); }
+void pad_from_edges(RuleBuilder& s) {
+  s.result(padded(s, take_planes(s, "self", padded_dims(s)), s.integers("padding")));
+}
 
 /// A splittable factor that makes `size` when it is multiplied by `divisor`, or else fails to match it.
-Dim quotient(Sketch& s, int64_t size, const Dim& divisor) {
+Dim quotient(RuleBuilder& s, int64_t size, const Dim& divisor) {
   require(s.size_of(divisor) > 0);
   return s.factor(size / s.size_of(divisor));
 }
 
 /// `... (c i j) h w <-> ... c (h i) (w j)`
-void shuffle_pixels(Sketch& s, bool to_pixels) {
+void shuffle_pixels(RuleBuilder& s, bool to_pixels) {
   const int64_t scale = s.integer(to_pixels ? "upscale_factor" : "downscale_factor");
   const Dim i = s.fixed(scale);
   const Dim j = s.fixed(scale);
@@ -42,7 +44,7 @@ void shuffle_pixels(Sketch& s, bool to_pixels) {
   s.result(to_pixels ? wide : deep);
 }
 
-void channel_shuffle(Sketch& s) {
+void channel_shuffle(RuleBuilder& s) {
   const Dim groups = s.fixed(s.integer("groups"));
   const Dim members = quotient(s, s.size("self", 1), groups);
   const Dims dims = s.factors(std::span(s.shape("self")).subspan(2));
@@ -51,24 +53,24 @@ void channel_shuffle(Sketch& s) {
   s.result(Dims{batch, merged(members, groups)} + dims);
 }
 
-Dim patch(Sketch& s) { return s.fixed(product(s.integers("kernel_size", 2))); }
+Dim patch(RuleBuilder& s) { return s.fixed(product(s.integers("kernel_size", 2))); }
 
-void image_to_columns(Sketch& s) {
+void image_to_columns(RuleBuilder& s) {
   const Dims in = take_planes(s, "self", 2);
   const Dims batch = part(in, 0, s.rank("self") - 3);
   const int64_t columns = product(window_counts(s, last_sizes(s, "self", 2)));
   s.result(batch + Dims{merged(in[batch.size()], patch(s)), s.fixed(columns)});
 }
 
-void columns_to_image(Sketch& s) {
+void columns_to_image(RuleBuilder& s) {
   const Dim pixels = patch(s);
   const Dim channels = quotient(s, s.size("self", -2), pixels);
   const Dims batch = s.factors(std::span(s.shape("self")).first(s.rank("self") - 2));
   s.match("self", batch + Dims{merged(channels, pixels), s.fixed(s.size("self", -1))});
-  s.result(batch + Dims{channels} + s.factors(s.integers("output_size", 2), Split::kNever));
+  s.result(batch + Dims{channels} + s.factors(s.integers("output_size", 2), Splittable::kNever));
 }
 
-void unfold_backward(Sketch& s) {
+void unfold_backward(RuleBuilder& s) {
   const Ints sizes = s.integers("input_sizes");
   const int along = wrap_dim(s.integer("dim"), static_cast<int>(sizes.size()));
   require(s.rank("grad_in") == std::ssize(sizes) + 1);
@@ -80,14 +82,14 @@ void unfold_backward(Sketch& s) {
 }
 
 /// Elements move along the dimensions that `dims` names. `roll` takes none to mean the flattened tensor.
-void move_along_dims(Sketch& s) {
+void move_along_dims(RuleBuilder& s) {
   const Dims dims = s.take("self");
   if (s.integers("dims").empty()) s.fix(dims);
   for (const int64_t dim : s.integers("dims")) s.fix(dims[wrap_dim(dim, s.rank("self"))]);
   s.result(dims);
 }
 
-void repeat(Sketch& s) {
+void repeat(RuleBuilder& s) {
   const Dims copies = s.factors(s.integers("repeats"));
   s.size_arg("repeats", copies);
   const Dims in = s.take("self");
@@ -104,22 +106,23 @@ void repeat(Sketch& s) {
 }  // namespace
 
 void add_rearranging_rules(RuleTable& table) {
-  table.add("constant_pad_nd", {.sketch = [](Sketch& s) { s.result(padded(s, s.take("self"), s.integers("pad"))); }});
+  table.add("constant_pad_nd",
+            {.describe = [](RuleBuilder& s) { s.result(padded(s, s.take("self"), s.integers("pad"))); }});
   table.add("reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
-            {.sketch = pad_from_edges});
+            {.describe = pad_from_edges});
   table.add(
       "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward "
       "replication_pad2d_backward replication_pad3d_backward",
-      {.sketch = [](Sketch& s) { planes_backward(s, padded_dims(s)); }});
-  table.add("pixel_shuffle", {.sketch = [](Sketch& s) { shuffle_pixels(s, true); }});
-  table.add("pixel_unshuffle", {.sketch = [](Sketch& s) { shuffle_pixels(s, false); }});
-  table.add("channel_shuffle", {.sketch = channel_shuffle});
-  table.add("im2col", {.sketch = image_to_columns});
-  table.add("col2im", {.sketch = columns_to_image});
-  table.add("unfold_backward", {.sketch = unfold_backward});
-  table.add("flip roll", {.sketch = move_along_dims, .any_strides = true});
-  table.add("tril triu", {.sketch = [](Sketch& s) { s.result(take_planes(s, "self", 2)); }});
-  table.add("repeat", {.sketch = repeat, .any_strides = true});
+      {.describe = [](RuleBuilder& s) { planes_backward(s, padded_dims(s)); }});
+  table.add("pixel_shuffle", {.describe = [](RuleBuilder& s) { shuffle_pixels(s, true); }});
+  table.add("pixel_unshuffle", {.describe = [](RuleBuilder& s) { shuffle_pixels(s, false); }});
+  table.add("channel_shuffle", {.describe = channel_shuffle});
+  table.add("im2col", {.describe = image_to_columns});
+  table.add("col2im", {.describe = columns_to_image});
+  table.add("unfold_backward", {.describe = unfold_backward});
+  table.add("flip roll", {.describe = move_along_dims, .any_strides = true});
+  table.add("tril triu", {.describe = [](RuleBuilder& s) { s.result(take_planes(s, "self", 2)); }});
+  table.add("repeat", {.describe = repeat, .any_strides = true});
 }
 
 }  // namespace tutti

@@ -15,7 +15,7 @@ struct RecurrentDims {
   double flops;
 };
 
-RecurrentDims recurrent_dims(Sketch& s) {
+RecurrentDims recurrent_dims(RuleBuilder& s) {
   const auto mode = static_cast<RnnMode>(s.integer("mode"));
   require(mode <= RnnMode::kGru && s.has("cx") == (mode == RnnMode::kLstm));
   const Dims hidden = s.take("hx", 3);
@@ -47,16 +47,16 @@ RecurrentDims recurrent_dims(Sketch& s) {
           .flops = 2 * s.numel_of(rows) * parameters};
 }
 
-void rnn(Sketch& s) {
+void rnn(RuleBuilder& s) {
   const RecurrentDims dims = recurrent_dims(s);
   s.result(dims.output);
   s.result(dims.hidden);
   s.result_if(s.has("cx"), dims.cell);
   s.result_if(s.flag("train"), dims.reserve);
-  s.heavy_flops(dims.flops);
+  s.compute_bound_flops(dims.flops);
 }
 
-void rnn_backward(Sketch& s) {
+void rnn_backward(RuleBuilder& s) {
   const RecurrentDims dims = recurrent_dims(s);
   s.match("output", dims.output);
   s.match("grad_output", dims.output);
@@ -67,16 +67,16 @@ void rnn_backward(Sketch& s) {
   s.result(dims.hidden);
   s.result_if(s.has("cx"), dims.cell);
   for (const Operand weight : s.tensors("weights")) {
-    if (s.flag("weight_grads")) s.result(s.factors(s.shape(weight), Split::kNever));
+    if (s.flag("weight_grads")) s.result(s.factors(s.shape(weight), Splittable::kNever));
   }
-  s.heavy_flops(dims.flops * (s.flag("weight_grads") ? 2 : 1));
+  s.compute_bound_flops(dims.flops * (s.flag("weight_grads") ? 2 : 1));
 }
 
 }  // namespace
 
 void add_recurrent_rules(RuleTable& table) {
-  table.add("tutti::rnn", {.sketch = rnn});
-  table.add("tutti::rnn_backward", {.sketch = rnn_backward, .wide_sums = WideSums::kRounded});
+  table.add("tutti::rnn", {.describe = rnn});
+  table.add("tutti::rnn_backward", {.describe = rnn_backward, .wide_sums = WideSums::kRounded});
 }
 
 }  // namespace tutti

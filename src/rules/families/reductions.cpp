@@ -18,7 +18,7 @@ std::vector<bool> reduced_dims(const CallView& call) {
 }
 
 /// Returns the dimensions of the result. Those that are reduced get `split`.
-Dims reduce(Sketch& s, Split split) {
+Dims reduce(RuleBuilder& s, Splittable split) {
   const Dims in = s.take("self");
   const std::vector<bool> reduced = reduced_dims(s);
   Dims out;
@@ -34,9 +34,9 @@ Dims reduce(Sketch& s, Split split) {
 }
 
 /// Rounding each partial sum to 16 bits would lose more than another order of summation does.
-Split sum_split(const Sketch& s) {
+Splittable sum_split(const RuleBuilder& s) {
   const auto dtype = static_cast<DType>(s.integer("dtype", static_cast<int64_t>(s.type("self").dtype)));
-  return widened(dtype) == dtype ? Split::kAny : Split::kRewritten;
+  return widened(dtype) == dtype ? Splittable::kAny : Splittable::kRewritten;
 }
 
 Rewriter::Value wide_sum(Rewriter& r, const char* op = "aten::sum.dim_IntList") {
@@ -49,7 +49,7 @@ Rewriter::Value wide_sum(Rewriter& r, const char* op = "aten::sum.dim_IntList") 
                 widened(dtype));
 }
 
-void sum(Sketch& s) { s.result(reduce(s, sum_split(s))); }
+void sum(RuleBuilder& s) { s.result(reduce(s, sum_split(s))); }
 
 /// How many elements make one of the result.
 double count_of(const Rewriter& r) {
@@ -60,35 +60,35 @@ double count_of(const Rewriter& r) {
 }
 
 template <Reduce kReduce>
-void combined_by(Sketch& s) {
-  s.result(reduce(s, Split::kAny), kReduce);
+void combined_by(RuleBuilder& s) {
+  s.result(reduce(s, Splittable::kAny), kReduce);
 }
 
 /// For `any` and `all` an empty list of dimensions means none.
 template <Reduce kReduce>
-void logical(Sketch& s) {
+void logical(RuleBuilder& s) {
   require(!s.has("dim") || !s.integers("dim").empty());
   combined_by<kReduce>(s);
 }
 
-void least_and_greatest(Sketch& s) {
-  const Dims out = reduce(s, Split::kAny);
+void least_and_greatest(RuleBuilder& s) {
+  const Dims out = reduce(s, Splittable::kAny);
   s.result(out, Reduce::kMin);
   s.result(out, Reduce::kMax);
 }
 
-void value_and_index(Sketch& s) {
-  const Dims out = reduce(s, Split::kNever);
+void value_and_index(RuleBuilder& s) {
+  const Dims out = reduce(s, Splittable::kNever);
   s.result(out);
   s.result(out);
 }
 
 double order_of_norm(const CallView& call) { return call.constant(call.has("p") ? "p" : "ord", 2); }
 
-void vector_norm(Sketch& s) {
+void vector_norm(RuleBuilder& s) {
   const double order = order_of_norm(s);
-  if (std::isinf(order)) return s.result(reduce(s, Split::kAny), order > 0 ? Reduce::kMax : Reduce::kMin);
-  s.result(reduce(s, order > 0 && is_floating(s.type("self").dtype) ? Split::kRewritten : Split::kNever));
+  if (std::isinf(order)) return s.result(reduce(s, Splittable::kAny), order > 0 ? Reduce::kMax : Reduce::kMin);
+  s.result(reduce(s, order > 0 && is_floating(s.type("self").dtype) ? Splittable::kRewritten : Splittable::kNever));
 }
 
 void rewrite_vector_norm(Rewriter& r) {
@@ -101,16 +101,16 @@ void rewrite_vector_norm(Rewriter& r) {
 }
 
 template <int kResults>
-void spread(Sketch& s) {
-  // With a larger correction, the smallest piece would warn that it has no degrees of freedom.
+void variance(RuleBuilder& s) {
+  // With a larger correction, the smallest shard would warn that it has no degrees of freedom.
   const bool ordinary = is_floating(s.type("self").dtype) && s.constant("correction", 1) < 2;
-  const Dims out = reduce(s, ordinary ? Split::kRewritten : Split::kNever);
+  const Dims out = reduce(s, ordinary ? Splittable::kRewritten : Splittable::kNever);
   for (int i = 0; i < kResults; ++i) s.result(out);
 }
 
 /// In double, as the CPU's kernel is: the squares of floats may overflow where their deviation does not.
 template <bool kRoot>
-void rewrite_spread(Rewriter& r) {
+void rewrite_variance(Rewriter& r) {
   const auto moments = r.call("tutti::moments", {{"self", r.convert(r.input("self"), DType::kDouble)},
                                                  {"dim", r.integers("dim")},
                                                  {"keepdim", r.flag("keepdim")}});
@@ -120,19 +120,26 @@ void rewrite_spread(Rewriter& r) {
   if (r.node().outputs.size() > 1) r.replace(1, whole[0]);
 }
 
-void moments(Sketch& s) {
-  s.result(Dims{s.fixed(3)} + reduce(s, Split::kAny), Reduce::kMoments);
+void moments(RuleBuilder& s) {
+  s.result(Dims{s.fixed(3)} + reduce(s, Splittable::kAny), Reduce::kMoments);
   s.flops(3 * static_cast<double>(s.type("self").numel()));
 }
 
-void mean_and_m2(Sketch& s) {
+void mean_and_m2(RuleBuilder& s) {
   const Dims in = s.take("self");
   s.fix(part(in, 0, 1));
   s.result(part(in, 1, s.rank("self")));
   s.result(part(in, 1, s.rank("self")));
 }
 
-void merge_moments(Sketch& s) {
+/// Of moments that are stacked along the first dimension.
+void reduce_moments(RuleBuilder& s) {
+  const Dims in = s.take("self");
+  s.fix(part(in, 0, 2));
+  s.result(part(in, 1, s.rank("self")));
+}
+
+void merge_moments(RuleBuilder& s) {
   const Dims dims = s.take("self");
   s.fix(part(dims, 0, 1));
   s.match("other", dims);
@@ -143,25 +150,26 @@ void merge_moments(Sketch& s) {
 
 void add_reduction_rules(RuleTable& table) {
   using enum Reduce;
-  const auto add = [&](std::string_view names, void (*sketch)(Sketch&), void (*rewrite)(Rewriter&) = nullptr,
+  const auto add = [&](std::string_view names, void (*describe)(RuleBuilder&), void (*rewrite)(Rewriter&) = nullptr,
                        std::vector<std::string> constants = {}) {
-    table.add(names, {.sketch = sketch, .rewrite = rewrite, .constants = std::move(constants), .any_strides = true});
+    table.add(names,
+              {.describe = describe, .rewrite = rewrite, .constants = std::move(constants), .any_strides = true});
   };
   add("sum sum.dim_IntList", sum, [](Rewriter& r) { r.replace(0, wide_sum(r)); });
   add("nansum", sum, [](Rewriter& r) { r.replace(0, wide_sum(r, "aten::nansum")); });
   add(
-      "mean mean.dim", [](Sketch& s) { s.result(reduce(s, Split::kRewritten)); },
+      "mean mean.dim", [](RuleBuilder& s) { s.result(reduce(s, Splittable::kRewritten)); },
       [](Rewriter& r) { r.replace(0, r.divide(wide_sum(r), count_of(r))); });
-  table.add("linalg_vector_norm", {.sketch = vector_norm,
+  table.add("linalg_vector_norm", {.describe = vector_norm,
                                    .rewrite = rewrite_vector_norm,
                                    .constants = {"ord"},
                                    .any_strides = true,
                                    .batchable = true});
   add("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm, rewrite_vector_norm, {"p"});
-  add("var.correction", spread<1>, rewrite_spread<false>, {"correction"});
-  add("std.correction", spread<1>, rewrite_spread<true>, {"correction"});
-  add("var_mean.correction", spread<2>, rewrite_spread<false>, {"correction"});
-  add("std_mean.correction", spread<2>, rewrite_spread<true>, {"correction"});
+  add("var.correction", variance<1>, rewrite_variance<false>, {"correction"});
+  add("std.correction", variance<1>, rewrite_variance<true>, {"correction"});
+  add("var_mean.correction", variance<2>, rewrite_variance<false>, {"correction"});
+  add("std_mean.correction", variance<2>, rewrite_variance<true>, {"correction"});
 
   add("count_nonzero.dim_IntList", combined_by<kSum>);
   add("max amax", combined_by<kMax>);
@@ -169,13 +177,15 @@ void add_reduction_rules(RuleTable& table) {
   add("aminmax", least_and_greatest);
   add("any any.dim any.dims", logical<kMax>);
   add("all all.dim all.dims", logical<kMin>);
-  add("argmax argmin prod prod.dim_int median nanmedian", [](Sketch& s) { s.result(reduce(s, Split::kNever)); });
+  add("argmax argmin prod prod.dim_int median nanmedian",
+      [](RuleBuilder& s) { s.result(reduce(s, Splittable::kNever)); });
   add("max.dim min.dim median.dim nanmedian.dim mode kthvalue", value_and_index);
 
   table.add("tutti::power_sum",
-            {.sketch = combined_by<kSum>, .constants = {"ord"}, .any_strides = true, .batchable = true});
-  table.add("tutti::moments", {.sketch = moments, .any_strides = true, .needs_scratch = true});
+            {.describe = combined_by<kSum>, .constants = {"ord"}, .any_strides = true, .batchable = true});
+  table.add("tutti::moments", {.describe = moments, .any_strides = true, .needs_scratch = true});
   add("tutti::merge_moments", merge_moments);
+  add("tutti::reduce_moments", reduce_moments);
   add("tutti::mean_and_m2", mean_and_m2);
 }
 

@@ -7,12 +7,12 @@
 namespace tutti {
 namespace {
 
-void upsample(Sketch& s) {
+void upsample(RuleBuilder& s) {
   const Ints sizes = s.integers("output_size");
   s.result(resized(s, take_planes(s, "self", static_cast<int>(sizes.size())), sizes));
 }
 
-void upsample_backward(Sketch& s) {
+void upsample_backward(RuleBuilder& s) {
   const Ints sizes = s.integers("input_size");
   require(sizes.size() > 2);
   const Dims out = take_planes(s, "grad_output", static_cast<int>(sizes.size()) - 2);
@@ -27,7 +27,7 @@ struct GridDims {
   Dims output;
 };
 
-GridDims grid_dims(Sketch& s) {
+GridDims grid_dims(RuleBuilder& s) {
   const int spatial = s.rank("input") - 2;
   require(spatial > 0 && s.rank("grid") == spatial + 2);
   const Dims input = take_planes(s, "input", spatial);
@@ -37,7 +37,7 @@ GridDims grid_dims(Sketch& s) {
   return {input, grid, part(input, 0, 2) + points};
 }
 
-void grid_sample_backward(Sketch& s) {
+void grid_sample_backward(RuleBuilder& s) {
   const GridDims dims = grid_dims(s);
   s.match("grad_output", dims.output);
   const std::vector<bool> wanted = output_mask(s, 2);
@@ -52,11 +52,11 @@ void add_resampling_rules(RuleTable& table) {
        {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact1d",
         "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "upsample_linear1d", "upsample_bilinear2d",
         "upsample_trilinear3d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}) {
-    table.add(name, {.sketch = upsample});
-    table.add(name + "_backward", {.sketch = upsample_backward});
+    table.add(name, {.describe = upsample});
+    table.add(name + "_backward", {.describe = upsample_backward});
   }
-  table.add("grid_sampler_2d grid_sampler_3d", {.sketch = [](Sketch& s) { s.result(grid_dims(s).output); }});
-  table.add("grid_sampler_2d_backward grid_sampler_3d_backward", {.sketch = grid_sample_backward});
+  table.add("grid_sampler_2d grid_sampler_3d", {.describe = [](RuleBuilder& s) { s.result(grid_dims(s).output); }});
+  table.add("grid_sampler_2d_backward grid_sampler_3d_backward", {.describe = grid_sample_backward});
 }
 
 }  // namespace tutti

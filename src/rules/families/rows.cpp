@@ -5,18 +5,18 @@
 namespace tutti {
 namespace {
 
-void values_and_indices(Sketch& s, const Dims& dims) {
+void values_and_indices(RuleBuilder& s, const Dims& dims) {
   s.result(dims);
   s.result(dims);
 }
 
-void top_k(Sketch& s) {
+void top_k(RuleBuilder& s) {
   const int along = named_dim(s, "self");
   const Dims in = take_rows(s, "self");
   values_and_indices(s, replaced(in, along, s.fixed(s.integer("k"))));
 }
 
-void cross(Sketch& s) {
+void cross(RuleBuilder& s) {
   const Dims dims = s.broadcast_all();
   require(s.rank("self") == s.rank("other"));
   s.fix(dims[named_dim(s, "self")]);
@@ -24,7 +24,7 @@ void cross(Sketch& s) {
 }
 
 /// A row is the values and then their gates. Returns the dimensions of `self`, and of one such half.
-std::pair<Dims, Dims> gated_dims(Sketch& s) {
+std::pair<Dims, Dims> gated_dims(RuleBuilder& s) {
   const int along = named_dim(s, "self");
   Shape sizes = s.shape("self");
   sizes[along] /= 2;
@@ -34,14 +34,14 @@ std::pair<Dims, Dims> gated_dims(Sketch& s) {
   return {both, half};
 }
 
-void glu_backward(Sketch& s) {
+void glu_backward(RuleBuilder& s) {
   const auto [both, half] = gated_dims(s);
   s.match("grad_output", half);
   s.result(both);
 }
 
 /// Each value is looked for in one sorted row: the only one, or that with the same leading indices.
-void search_sorted(Sketch& s) {
+void search_sorted(RuleBuilder& s) {
   const Dims values = s.take("self");
   if (s.rank("sorted_sequence") > 1) {
     const Dims rows = resized(s, values, last_sizes(s, "sorted_sequence", 1));
@@ -54,15 +54,17 @@ void search_sorted(Sketch& s) {
 }  // namespace
 
 void add_row_rules(RuleTable& table) {
-  table.add("cumsum cumprod _logcumsumexp", {.sketch = [](Sketch& s) { s.result(take_rows(s, "self")); }});
-  table.add("sort.stable cummax cummin", {.sketch = [](Sketch& s) { values_and_indices(s, take_rows(s, "self")); }});
-  table.add("topk", {.sketch = top_k});
-  table.add("linalg_cross", {.sketch = cross});
-  table.add("glu", {.sketch = [](Sketch& s) { s.result(gated_dims(s).second); }});
-  table.add("glu_backward", {.sketch = glu_backward});
-  table.add("searchsorted.Tensor", {.sketch = search_sorted, .fallible = true});
-  table.add("bucketize.Tensor", {.sketch = [](Sketch& s) { s.result(s.take("self")); }});
-  table.add("isin.Tensor_Tensor isin.Tensor_Scalar", {.sketch = [](Sketch& s) { s.result(s.take("elements")); }});
+  table.add("cumsum cumprod _logcumsumexp", {.describe = [](RuleBuilder& s) { s.result(take_rows(s, "self")); }});
+  table.add("sort.stable cummax cummin",
+            {.describe = [](RuleBuilder& s) { values_and_indices(s, take_rows(s, "self")); }});
+  table.add("topk", {.describe = top_k});
+  table.add("linalg_cross", {.describe = cross});
+  table.add("glu", {.describe = [](RuleBuilder& s) { s.result(gated_dims(s).second); }});
+  table.add("glu_backward", {.describe = glu_backward});
+  table.add("searchsorted.Tensor", {.describe = search_sorted, .fallible = true});
+  table.add("bucketize.Tensor", {.describe = [](RuleBuilder& s) { s.result(s.take("self")); }});
+  table.add("isin.Tensor_Tensor isin.Tensor_Scalar",
+            {.describe = [](RuleBuilder& s) { s.result(s.take("elements")); }});
 }
 
 }  // namespace tutti

@@ -4,22 +4,22 @@
 
 namespace tutti {
 
-Dims take_planes(Sketch& s, const char* tensor, int spatial) {
+Dims take_planes(RuleBuilder& s, const char* tensor, int spatial) {
   const Dims dims = s.take(tensor);
   s.fix(part(dims, s.rank(tensor) - spatial, s.rank(tensor)));
   return dims;
 }
 
-Dims resized(Sketch& s, const Dims& dims, const Ints& sizes) {
-  return part(dims, 0, static_cast<int>(std::ssize(dims) - std::ssize(sizes))) + s.factors(sizes, Split::kNever);
+Dims resized(RuleBuilder& s, const Dims& dims, const Ints& sizes) {
+  return part(dims, 0, static_cast<int>(std::ssize(dims) - std::ssize(sizes))) + s.factors(sizes, Splittable::kNever);
 }
 
-Ints last_sizes(const Sketch& s, const char* tensor, int count) {
+Ints last_sizes(const RuleBuilder& s, const char* tensor, int count) {
   require(count <= s.rank(tensor));
   return {s.shape(tensor).end() - count, s.shape(tensor).end()};
 }
 
-void planes_backward(Sketch& s, int spatial) {
+void planes_backward(RuleBuilder& s, int spatial) {
   const Dims in = take_planes(s, "self", spatial);
   const Dims out = resized(s, in, last_sizes(s, "grad_output", spatial));
   s.match("grad_output", out);
@@ -27,7 +27,7 @@ void planes_backward(Sketch& s, int spatial) {
   s.result(in);
 }
 
-Ints window_counts(const Sketch& s, Ints sizes) {
+Ints window_counts(const RuleBuilder& s, Ints sizes) {
   const int spatial = static_cast<int>(sizes.size());
   const Ints kernel = s.integers("kernel_size", spatial);
   const Ints stride = s.integers("stride").empty() ? kernel : s.integers("stride", spatial);
@@ -45,9 +45,9 @@ Ints window_counts(const Sketch& s, Ints sizes) {
   return sizes;
 }
 
-int named_dim(const Sketch& s, const char* tensor) { return wrap_dim(s.integer("dim"), s.rank(tensor)); }
+int named_dim(const RuleBuilder& s, const char* tensor) { return wrap_dim(s.integer("dim"), s.rank(tensor)); }
 
-Dims take_rows(Sketch& s, const char* tensor) {
+Dims take_rows(RuleBuilder& s, const char* tensor) {
   const Dims dims = s.take(tensor);
   if (!dims.empty()) s.fix(dims[named_dim(s, tensor)]);
   return dims;
@@ -58,7 +58,7 @@ Dims replaced(Dims dims, int position, Dim dim) {
   return dims;
 }
 
-std::vector<bool> output_mask(const Sketch& s, size_t count) {
+std::vector<bool> output_mask(const RuleBuilder& s, size_t count) {
   require(s.flags("output_mask").size() == count);
   return s.flags("output_mask");
 }

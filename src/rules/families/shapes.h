@@ -3,37 +3,37 @@
 
 #include <vector>
 
-#include "rules/sketch.h"
+#include "rules/rule_builder.h"
 
 namespace tutti {
 
 /// For an op that treats each plane of a tensor alike, where a plane is its last `spatial` dimensions. Takes the
 /// tensor, and keeps those whole.
-Dims take_planes(Sketch& s, const char* tensor, int spatial);
+Dims take_planes(RuleBuilder& s, const char* tensor, int spatial);
 
 /// As many planes as `dims` has, of these sizes.
-Dims resized(Sketch& s, const Dims& dims, const Ints& sizes);
+Dims resized(RuleBuilder& s, const Dims& dims, const Ints& sizes);
 
 /// The last `count` sizes of a tensor.
-Ints last_sizes(const Sketch& s, const char* tensor, int count);
+Ints last_sizes(const RuleBuilder& s, const char* tensor, int count);
 
 /// The gradient of `self` from `grad_output`, whose planes have another size, and from its `indices` if there are any.
-void planes_backward(Sketch& s, int spatial);
+void planes_backward(RuleBuilder& s, int spatial);
 
 /// The sizes of the planes that a sliding window makes of planes of `sizes`, going by the arguments `kernel_size`,
 /// `stride`, `padding`, `dilation` and `ceil_mode`.
-Ints window_counts(const Sketch& s, Ints sizes);
+Ints window_counts(const RuleBuilder& s, Ints sizes);
 
 /// The dimension of a tensor that the argument `dim` names.
-int named_dim(const Sketch& s, const char* tensor);
+int named_dim(const RuleBuilder& s, const char* tensor);
 
 /// Takes the tensor, and keeps the dimension that the argument `dim` names whole.
-Dims take_rows(Sketch& s, const char* tensor);
+Dims take_rows(RuleBuilder& s, const char* tensor);
 
 /// `dims` with one of them replaced.
 Dims replaced(Dims dims, int position, Dim dim);
 
 /// The argument that says which of a backward op's `count` results are wanted.
-std::vector<bool> output_mask(const Sketch& s, size_t count);
+std::vector<bool> output_mask(const RuleBuilder& s, size_t count);
 
 }  // namespace tutti

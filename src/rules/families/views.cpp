@@ -6,14 +6,14 @@
 namespace tutti {
 namespace {
 
-void permute(Sketch& s) {
+void permute(RuleBuilder& s) {
   const Dims in = s.take("self");
   Dims out;
   for (const int64_t dim : s.integers("dims")) out.push_back(in[wrap_dim(dim, s.rank("self"))]);
   s.result(out);
 }
 
-void expand(Sketch& s) {
+void expand(RuleBuilder& s) {
   const Dims out = s.factors(s.integers("size"));
   s.broadcast("self", out);
   s.size_arg("size", out);
@@ -45,7 +45,7 @@ class Dealer {
   size_t at_ = 0;
 };
 
-void reshape(Sketch& s) {
+void reshape(RuleBuilder& s) {
   const Shape shape = s.integers("shape");
   require(product(shape) == s.type("self").numel() && product(shape) > 0);
   Dealer in(s.shape("self"));
@@ -75,7 +75,7 @@ void reshape(Sketch& s) {
 }
 
 /// What the node's window sees of a tensor with these dimensions.
-Dims window_of(Sketch& s, Dims dims) {
+Dims window_of(RuleBuilder& s, Dims dims) {
   const Ints lengths = s.integers("lengths");
   auto length = lengths.begin();
   for (const int64_t dim : s.integers("dims")) {
@@ -85,9 +85,9 @@ Dims window_of(Sketch& s, Dims dims) {
   return dims;
 }
 
-void slice(Sketch& s) { s.result(window_of(s, s.take("self"))); }
+void slice(RuleBuilder& s) { s.result(window_of(s, s.take("self"))); }
 
-void scatter(Sketch& s) {
+void scatter(RuleBuilder& s) {
   const Dims base = s.take("self");
   const Dims window = window_of(s, base);
   s.match("source", window);
@@ -98,11 +98,11 @@ void scatter(Sketch& s) {
 }  // namespace
 
 void add_view_rules(RuleTable& table) {
-  table.add(ops::kPermute, {.sketch = permute, .view = true, .any_strides = true});
-  table.add(ops::kExpand, {.sketch = expand, .view = true, .any_strides = true});
-  table.add(ops::kReshape, {.sketch = reshape, .view = true, .any_strides = true});
-  table.add(ops::kSlice, {.sketch = slice, .view = true, .any_strides = true});
-  table.add(ops::kScatter, {.sketch = scatter, .any_strides = true});
+  table.add(name_of(OpKind::kPermute), {.describe = permute, .view = true, .any_strides = true});
+  table.add(name_of(OpKind::kExpand), {.describe = expand, .view = true, .any_strides = true});
+  table.add(name_of(OpKind::kReshape), {.describe = reshape, .view = true, .any_strides = true});
+  table.add(name_of(OpKind::kSlice), {.describe = slice, .view = true, .any_strides = true});
+  table.add(name_of(OpKind::kScatter), {.describe = scatter, .any_strides = true});
 }
 
 }  // namespace tutti

@@ -103,10 +103,10 @@ Expr adamw(Terms& t) {
   const auto own = [&](const char* name) { return t.cast(t.load(name, {t.integer("index"), Ints(all.size())}), wide); };
   const Expr mean = t.apply(Opcode::kLerp, t["mean"], t["grad"], t["mean_weight"]);
   const Expr square = t.apply(Opcode::kMulAdd, t["square_weight"] * t["grad"], t["grad"], t["square"] * t["beta2"]);
-  const Expr spread = t.apply(Opcode::kSqrt, square) / own("corrections") + t["eps"];
+  const Expr denominator = t.apply(Opcode::kSqrt, square) / own("corrections") + t["eps"];
   t.give(1, mean, all);
   t.give(2, square, all);
-  return t.give(0, t["param"] * t["decay"] - mean * own("step_sizes") / spread, all);
+  return t.give(0, t["param"] * t["decay"] - mean * own("step_sizes") / denominator, all);
 }
 
 void add_logic_formulas(RuleTable& table) {
@@ -140,7 +140,7 @@ void add_logic_formulas(RuleTable& table) {
 void add_arithmetic_formulas(RuleTable& table) {
   using enum Opcode;
   add_logic_formulas(table);
-  table.add_formula(ops::kConvert, [](Terms& t) { return t["self"]; });
+  table.add_formula(name_of(OpKind::kConvert), [](Terms& t) { return t["self"]; });
   table.add_formula("tutti::adamw", adamw);
   table.add_formula("cat", side_by_side<false>);
   table.add_formula("stack", side_by_side<true>);

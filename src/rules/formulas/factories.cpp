@@ -6,7 +6,7 @@ namespace {
 
 using Expr = Terms::Expr;
 
-/// Each element's index in the whole result, of which the node may make a piece. See `Rule::positional`.
+/// Each element's index in the whole result, of which the node may make one shard. See `Rule::positional`.
 Expr position(Terms& t) {
   const int64_t count = t.result_type(0).numel();
   const Ints window = t.integers("window");
@@ -38,8 +38,8 @@ DType real_dtype(const Terms& t) {
 
 Expr uniform(Terms& t) {
   const DType dtype = t.result_type(0).dtype;
-  const Expr share = unit(t, real_dtype(t));
-  const Expr value = t.rounded(t["low"] + share * (t["high"] - t["low"]), dtype);
+  const Expr fraction = unit(t, real_dtype(t));
+  const Expr value = t.rounded(t["low"] + fraction * (t["high"] - t["low"]), dtype);
   return give_all(t, t.where(equal(value, t.as("high", dtype)), t["low"], value));
 }
 
@@ -49,8 +49,8 @@ Expr normal(Terms& t) {
 }
 
 Expr exponential(Terms& t) {
-  const Expr share = unit(t, DType::kDouble);
-  return give_all(t, -t.apply(Opcode::kLog1p, -share) / t.as("rate", DType::kDouble));
+  const Expr fraction = unit(t, DType::kDouble);
+  return give_all(t, -t.apply(Opcode::kLog1p, -fraction) / t.as("rate", DType::kDouble));
 }
 
 Expr bernoulli(Terms& t) {
@@ -76,7 +76,7 @@ Expr arange(Terms& t) {
 }  // namespace
 
 void add_factory_formulas(RuleTable& table) {
-  table.add_formula(ops::kFull, [](Terms& t) { return t["value"]; });
+  table.add_formula(name_of(OpKind::kFull), [](Terms& t) { return t["value"]; });
   table.add_formula("tutti::uniform", uniform);
   table.add_formula("tutti::normal", normal);
   table.add_formula("tutti::exponential", exponential);

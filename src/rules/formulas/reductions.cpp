@@ -86,6 +86,26 @@ Expr merge_moments(Terms& t) {
   return t.store(0, own(2) + other(2) + gap * shift * own(0), moment(t, all, 2));
 }
 
+/// In one pass, about the first mean, which is near enough to the others to lose no digits.
+Expr reduce_moments(Terms& t) {
+  Shape sizes = t.shape("self");
+  sizes.erase(sizes.begin() + 1);
+  t.run_over(sizes);
+  const Ints kept = t.other_dims({0});
+  const auto of = [&](bool each, int which) {
+    Access access = moment(t, kept, which);
+    access.strides[0] = each ? 3 * static_cast<int64_t>(t.count(kept)) : 0;
+    return t.load("self", access);
+  };
+  const Expr gap = of(true, 1) - of(false, 1);
+  const Expr count = t.sum(of(true, 0), {0});
+  const Expr gaps = t.sum(of(true, 0) * gap, {0});
+  const Expr squares = t.sum(of(true, 2) + of(true, 0) * gap * gap, {0});
+  t.store(0, count, moment(t, kept, 0));
+  t.store(0, of(false, 1) + gaps / count, moment(t, kept, 1));
+  return t.store(0, t.apply(Opcode::kMax, squares - gaps * gaps / count, t.number(0)), moment(t, kept, 2));
+}
+
 Expr mean_and_m2(Terms& t) {
   const Ints all = over_moments(t);
   t.give(0, t.load("self", moment(t, all, 1)), all);
@@ -103,6 +123,7 @@ void add_reduction_formulas(RuleTable& table) {
   table.add_formula("tutti::power_sum", vector_norm<false>);
   table.add_formula("tutti::moments", moments);
   table.add_formula("tutti::merge_moments", merge_moments);
+  table.add_formula("tutti::reduce_moments", reduce_moments);
   table.add_formula("tutti::mean_and_m2", mean_and_m2);
 }
 

@@ -120,7 +120,7 @@ std::vector<Tensor> run_on_device(const Device& device, const KernelCompiler::Mo
   for (const bool finishes : {false, true}) launch_table(module, table, finishes, argument, device, reads, writes);
   writes.pop_back();
   for (Tensor& tensor : writes) tensor = download(device, tensor, *device.stream()).tensor;
-  device.mark().wait();
+  device.record_event().wait();
   return writes;
 }
 

@@ -6,7 +6,7 @@
 
 #include <span>
 
-#include "graph/loop.h"
+#include "ir/loop.h"
 
 namespace tutti {
 

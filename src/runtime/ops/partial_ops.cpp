@@ -22,7 +22,7 @@ at::Tensor moments(const at::Tensor& self, at::IntArrayRef dim, bool keepdim) {
   const at::Tensor centre = values.mean(dim, true);
   const at::Tensor deviations = values - centre;
   const int64_t count = self.numel() / centre.numel();
-  // The rounding of the centre would count as a difference between pieces, so what it left over is added back.
+  // The rounding of the centre would count as a difference between shards, so what it left over is added back.
   const at::Tensor rest = deviations.sum(dim, keepdim).to(at::kDouble).div_(count);
   const at::Tensor m2 = deviations.square_().sum(dim, keepdim).to(at::kDouble).addcmul_(rest, rest, -count);
   return at::stack({at::full_like(m2, count), centre.view(m2.sizes()) + rest, m2.clamp_min_(0)});
@@ -34,6 +34,15 @@ at::Tensor merge_moments(const at::Tensor& self, const at::Tensor& other) {
   const at::Tensor gap = other[1] - self[1];
   const at::Tensor shift = gap * other[0] / count;
   return at::stack({count, self[1] + shift, self[2] + other[2] + gap * shift * self[0]});
+}
+
+/// Of moments that are stacked along the first dimension.
+at::Tensor reduce_moments(const at::Tensor& self) {
+  const at::Tensor counts = self.select(1, 0);
+  const at::Tensor count = counts.sum(0);
+  const at::Tensor mean = self[0][1] + (counts * (self.select(1, 1) - self[0][1])).sum(0) / count;
+  const at::Tensor gaps = self.select(1, 1) - mean;
+  return at::stack({count, mean, (self.select(1, 2) + counts * gaps * gaps).sum(0)});
 }
 
 std::tuple<at::Tensor, at::Tensor> mean_and_m2(const at::Tensor& self) { return {self[1].clone(), self[2].clone()}; }
@@ -53,6 +62,7 @@ TORCH_LIBRARY_FRAGMENT(tutti, m) {
   m.def("power_sum(Tensor self, float ord, int[] dim, bool keepdim=False) -> Tensor", everywhere(power_sum));
   m.def("moments(Tensor self, int[] dim, bool keepdim=False) -> Tensor", everywhere(moments));
   m.def("merge_moments(Tensor self, Tensor other) -> Tensor", everywhere(merge_moments));
+  m.def("reduce_moments(Tensor self) -> Tensor", everywhere(reduce_moments));
   m.def("mean_and_m2(Tensor self) -> (Tensor, Tensor)", everywhere(mean_and_m2));
   m.def("label_weight(Tensor target, Tensor? weight, int ignore_index, ScalarType dtype) -> Tensor",
         everywhere(label_weight));

@@ -1,4 +1,4 @@
-// tutti's own ops whose elements depend on their index in the whole result, so that any piece can be made alone.
+// tutti's own ops whose elements depend on their index in the whole result, so that any shard can be made alone.
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
@@ -23,14 +23,14 @@ using kernels::kRandomBlock;
 template <typename T>
 using Block = std::array<T, kRandomBlock>;
 
-/// The piece that `window` names (see `Rule::positional`), or without one the whole. `make(index)` gives a block of
-/// the whole. Blocks are always made in full, so an element is computed by the same instructions in any piece.
+/// The shard that `window` names (see `Rule::positional`), or without one the whole. `make(index)` gives a block of
+/// the whole. Blocks are always made in full, so an element is computed by the same instructions in any shard.
 template <typename Make>
-Tensor piece_of_blocks(IntArrayRef size, IntArrayRef window, Make make) {
+Tensor shard_of_blocks(IntArrayRef size, IntArrayRef window, Make make) {
   using T = typename decltype(make(0))::value_type;
   const Tensor result = at::empty(size, c10::CppTypeToScalarType<T>::value);
   T* const out = static_cast<T*>(result.mutable_data_ptr());
-  // The piece has `run` adjacent elements out of every `period`, from `first` on.
+  // The shard has `run` adjacent elements out of every `period`, from `first` on.
   const int64_t run = window.empty() ? result.numel() : window[0] * window[3];
   const int64_t period = window.empty() ? 0 : window[0] * window[1];
   const int64_t first = window.empty() ? 0 : window[0] * window[2];
@@ -52,7 +52,7 @@ Tensor piece_of_blocks(IntArrayRef size, IntArrayRef window, Make make) {
 template <typename Raw, typename Change>
 Tensor draw(IntArrayRef size, IntArrayRef window, const Scalar& seed, void (*source)(uint64_t, uint64_t, Raw*),
             Change change) {
-  return piece_of_blocks(size, window, [&, key = static_cast<uint64_t>(seed.toLong())](int64_t index) {
+  return shard_of_blocks(size, window, [&, key = static_cast<uint64_t>(seed.toLong())](int64_t index) {
     Block<Raw> raw;
     source(key, index, raw.data());
     Block<decltype(change(Raw{}))> block;
@@ -123,7 +123,7 @@ Tensor integers(IntArrayRef size, ScalarType dtype, const Scalar& seed, const Sc
 /// `T` is what the elements are stored as, and `Wide` what they are computed in.
 template <typename T, typename Wide>
 Tensor progression(IntArrayRef size, IntArrayRef window, Wide start, Wide step) {
-  return piece_of_blocks(size, window, [=](int64_t index) {
+  return shard_of_blocks(size, window, [=](int64_t index) {
     Block<T> block;
     for (int64_t i = 0; i < kRandomBlock; ++i)
       block[i] = static_cast<T>(start + step * static_cast<Wide>(index * kRandomBlock + i));

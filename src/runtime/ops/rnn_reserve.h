@@ -1,8 +1,8 @@
 // What cuDNN or oneDNN keeps from a recurrent layer's forward pass for its backward pass.
 //
-// Its size and its layout are the library's secret, so it can be neither cut nor joined. In a plan it is a value of
-// batch x bytes, which is split and moved like any other. Only the very tensor that a forward kernel gave leads back to
-// the library's buffers. Given any other, the backward kernel runs the forward pass again.
+// Its size and its layout are the library's secret, so it can be neither sharded nor gathered. In a plan it is a value
+// of batch x bytes, which is split and moved like any other. Only the very tensor that a forward kernel gave leads back
+// to the library's buffers. Given any other, the backward kernel runs the forward pass again.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -128,11 +128,22 @@ TEST_F(ConfigTest, ReadsFaultsOfSimsLinks) {
 }
 
 TEST_F(ConfigTest, NamesTheSettingAsItWasGiven) {
-  EXPECT_EQ(refusal({.strategy = "Fast"}),
-            "tutti: the setting strategy=\"Fast\" is not valid. It accepts auto, single, data, pipeline or tensor.");
+  const std::string rest =
+      "=\"Fast\" is not valid. It accepts auto, single, data, pipeline, tensor, or a mesh such as "
+      "pipeline=2,data=2,tensor=2.";
+  EXPECT_EQ(refusal({.strategy = "Fast"}), "tutti: the setting strategy" + rest);
   set("TUTTI_STRATEGY", "Fast");
-  EXPECT_EQ(refusal(),
-            "tutti: TUTTI_STRATEGY=\"Fast\" is not valid. It accepts auto, single, data, pipeline or tensor.");
+  EXPECT_EQ(refusal(), "tutti: TUTTI_STRATEGY" + rest);
+}
+
+TEST_F(ConfigTest, AStrategyMayBeAMeshWithItsAxesInAnyOrder) {
+  const DeviceMesh mesh = resolve({.strategy = "Tensor=4, pipeline=2"}).mesh.value_or(DeviceMesh{});
+  EXPECT_EQ(std::tuple(mesh.pipeline, mesh.data, mesh.tensor), std::tuple(2, 1, 4));
+  EXPECT_NO_THROW(mesh.check_size(8));
+  EXPECT_THAT([&] { mesh.check_size(4); },
+              testing::ThrowsMessage<Error>(HasSubstr("a mesh of 8 devices, for a pool of 4")));
+  for (const char* value : {"data=0", "data=", "data=2,data=2", "data=2,tensor", "expert=2", "data=2x2", "data=99999"})
+    EXPECT_THAT(refusal({.strategy = value}), HasSubstr("or a mesh such as")) << value;
 }
 
 TEST_F(ConfigTest, OtherAssumedHardwareNeedsAnotherPool) {

@@ -121,7 +121,7 @@ TEST_F(SpeedCacheTest, WhatCannotBeStoredLastsAsLongAsTheProcess) {
   EXPECT_FALSE(measures({}, key() + ", no home"));
 }
 
-TEST_F(SpeedCacheTest, AFailedWriteLeavesNoDraft) {
+TEST_F(SpeedCacheTest, AFailedWriteLeavesNoTemporaryFile) {
   measures();
   const fs::path path = file();
   fs::remove(path);

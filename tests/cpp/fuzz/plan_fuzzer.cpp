@@ -2,7 +2,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "wire/samples.h"
+#include "distributed/wire/samples.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 

@@ -21,7 +21,7 @@ Matrix view_of(const at::Tensor& tensor) {
   return {tensor.const_data_ptr<float>(), tensor.stride(0), tensor.stride(1)};
 }
 
-TEST(Multiply, MatchesAtenForEveryLayoutAndEdge) {
+TEST(Matmul, MatchesAtenForEveryLayoutAndEdge) {
   constexpr float kUntouched = 0.5;
   const std::vector<std::array<int64_t, 3>> sizes{{1, 1, 1},      {6, 32, 16},    {49, 67, 33},
                                                   {13, 300, 530}, {4001, 35, 20}, {20, 2200, 40}};
@@ -33,9 +33,9 @@ TEST(Multiply, MatchesAtenForEveryLayoutAndEdge) {
         const at::Tensor bias = matrix(1, columns, 0);
         const bool biased = layouts % 2 == 0;
         const at::Tensor out = at::full({rows + 1, columns + 1}, kUntouched, at::kFloat);
-        multiply({rows, columns, depth, view_of(a), view_of(b), biased ? bias.const_data_ptr<float>() : nullptr,
-                  out.mutable_data_ptr<float>(), out.stride(0)},
-                 static_cast<Isa>(isa));
+        matmul({rows, columns, depth, view_of(a), view_of(b), biased ? bias.const_data_ptr<float>() : nullptr,
+                out.mutable_data_ptr<float>(), out.stride(0)},
+               static_cast<Isa>(isa));
         const at::Tensor expected = at::full(out.sizes(), kUntouched, at::kFloat);
         expected.narrow(0, 0, rows).narrow(1, 0, columns).copy_(biased ? a.mm(b).add(bias) : a.mm(b));
         ASSERT_TRUE(out.equal(expected)) << rows << 'x' << columns << 'x' << depth << ", layouts " << layouts

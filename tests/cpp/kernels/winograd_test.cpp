@@ -58,7 +58,7 @@ struct Layer {
     const int64_t stride = weight.stride(0);
     convolve({images_of(x), images_of(results[0]), {taps, stride, 9}, top, left, bias.data_ptr<float>()}, isa);
     convolve({images_of(dy), images_of(results[1]), {taps, 9, stride, true}, 2 - top, 2 - left}, isa);
-    correlate({images_of(x), images_of(dy), {results[2].data_ptr<float>(), stride, 9}, top, left}, isa);
+    conv_weight_gradient({images_of(x), images_of(dy), {results[2].data_ptr<float>(), stride, 9}, top, left}, isa);
     for (const Tensor& images : {results[0], results[1]}) {
       const Tensor gap = images.as_strided({images.numel() / images.size(1)}, {images.stride(3)}, images.size(1));
       EXPECT_TRUE(gap.isnan().all().item<bool>());

@@ -16,27 +16,29 @@ Observations long_step(int nodes, int devices) {
   const Type type{.shape = {4}};
   Plan plan;
   StepRecord step;
-  plan.streams.resize(devices);
+  plan.device_nodes.resize(devices);
   plan.forecast.devices.resize(devices);
   for (int i = 0; i < kParameters; ++i) {
     plan.program.inputs.push_back(plan.program.add_value(type));
-    plan.input_layouts.push_back(Layout::whole(i % devices));
+    plan.input_shardings.push_back(Sharding::whole(i % devices));
     step.parameters.push_back({i, type, nullptr, std::string(300, 'm') + std::to_string(i) + ".weight"});
   }
   for (int n = 0; n < nodes; ++n) {
     const int device = n % devices;
-    Node node{.op = n % 5 == 0 ? ops::kTransfer : "aten::mm", .device = device, .work = Work::kProduct, .flops = 1};
+    Node node{
+        .op = n % 5 == 0 ? Op(OpKind::kTransfer) : Op("aten::mm"), .device = device, .work = Work::kMatmul, .flops = 1};
+    node.set("from", int64_t{n / devices % devices});
     node.inputs = {n % kParameters};
     node.outputs = {plan.program.add_value(type)};
     plan.program.nodes.push_back(std::move(node));
     plan.steps.emplace_back().sender = n / devices % devices;
     plan.forecast.bytes_by_node.push_back(n == nodes / 2 ? 1 << 30 : n);
-    step.seconds = static_cast<double>(plan.streams[device].size() + 1) * 1e-6;
+    step.seconds = static_cast<double>(plan.device_nodes[device].size() + 1) * 1e-6;
     step.spans.push_back({step.seconds - 1e-6, step.seconds});
-    plan.streams[device].push_back(n);
+    plan.device_nodes[device].push_back(n);
   }
   step.plan = std::make_shared<const Plan>(std::move(plan));
-  return {.machine = Machine::of_cpus(devices), .step = std::move(step)};
+  return {.cluster = Cluster::of_cpus(devices), .step = std::move(step)};
 }
 
 TEST(Report, StaysSmallForAHugeStepAndKeepsItsPeak) {

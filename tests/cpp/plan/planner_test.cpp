@@ -33,8 +33,8 @@ struct Training {
       return Value{graph.inputs.emplace_back(graph.add_value(type))};
     };
     const Type square{DType::kFloat, {kWidth, kWidth}};
-    const Layout sharded =
-        Layout::pieces({.size = kWidth}, divide(0, kWidth, std::span(kDevices).first(devices), kEqual));
+    const Sharding sharded =
+        Sharding::along({.size = kWidth}, divide(0, kWidth, std::span(kDevices).first(devices), kEqual));
     const Value x = input({DType::kFloat, {rows, kWidth}}, {});
     const Value w = input(square, {sharded, donated, true});
     const Value velocity = input(square, {sharded, donated, false});
@@ -43,7 +43,7 @@ struct Training {
     const Node none;
     Rewriter r(graph, none, {});
     const Value y = r.call("aten::mm", {{"self", x}, {"mat2", w}});
-    const Value transposed = r.call(ops::kPermute, {{"self", x}, {"dims", Ints{1, 0}}});
+    const Value transposed = r.call(OpKind::kPermute, {{"self", x}, {"dims", Ints{1, 0}}});
     const Value gradient = r.call("aten::mm", {{"self", transposed}, {"mat2", y}});
     const Value faster = r.call("aten::add.Tensor", {{"self", gradient}, {"other", velocity}, {"alpha", 0.9}});
     const Value moved = r.call("aten::add.Tensor", {{"self", w}, {"other", faster}, {"alpha", -0.1}});
@@ -53,7 +53,7 @@ struct Training {
       graph.outputs.push_back(r.call("aten::embedding", {{"weight", x}, {"indices", ids}}).id);
       problem.replaces.push_back(-1);
     }
-    problem.machine = Machine::of_cpus(devices);
+    problem.cluster = Cluster::of_cpus(devices);
     problem.strategy = strategy;
     return problem;
   }
@@ -61,7 +61,7 @@ struct Training {
   Plan plan() const { return Planner().plan(problem()); }
 };
 
-std::vector<int> nodes_of(const Plan& plan, const char* op) {
+std::vector<int> nodes_of(const Plan& plan, const Op& op) {
   std::vector<int> found;
   for (int n = 0; n < std::ssize(plan.program.nodes); ++n) {
     if (plan.program.nodes[n].op == op) found.push_back(n);
@@ -76,7 +76,7 @@ bool overwrites_an_input(const Plan& plan) {
   });
 }
 
-TEST(Planner, SplitsTheBatchIntoUnevenPieces) {
+TEST(Planner, SplitsTheBatchIntoUnevenShards) {
   const Plan plan = Training{.rows = 11, .devices = 3}.plan();
   EXPECT_EQ(plan.strategy, Strategy::kData);
   const std::vector<int> products = nodes_of(plan, "aten::mm");
@@ -90,7 +90,7 @@ TEST(Planner, SplitsTheBatchIntoUnevenPieces) {
 
 TEST(Planner, CombinesGradientsAndUpdatesInOnePassOverEachShard) {
   const Plan plan = Training{.devices = 4}.plan();
-  const std::vector<int> passes = nodes_of(plan, ops::kFused);
+  const std::vector<int> passes = nodes_of(plan, OpKind::kFused);
   ASSERT_EQ(passes.size(), 4);
   EXPECT_TRUE(nodes_of(plan, "aten::add.Tensor").empty());
   for (int device = 0; device < 4; ++device) {
@@ -103,8 +103,8 @@ TEST(Planner, CombinesGradientsAndUpdatesInOnePassOverEachShard) {
     EXPECT_EQ(reuses[0].root, plan.program.inputs[1 + 4 + device]);
     EXPECT_EQ(reuses[1].root, plan.program.inputs[1 + device]);
   }
-  EXPECT_EQ(plan.output_layouts[0], plan.input_layouts[1]);
-  EXPECT_EQ(plan.joined, (std::vector{false, true, false, false}));
+  EXPECT_EQ(plan.output_shardings[0], plan.input_shardings[1]);
+  EXPECT_EQ(plan.gathered, (std::vector{false, true, false, false}));
 }
 
 TEST(Planner, KeepsOldValuesThatSomeoneMayStillNeed) {
@@ -118,10 +118,10 @@ TEST(Planner, EveryDeviceWaitsOnlyForEarlierNodesAndForAllItsInputs) {
   const std::vector<int> producer = producers(plan.program);
   for (int device = 0; device < 3; ++device) {
     std::vector<int> last_known(3, -1);
-    for (const int n : plan.streams[device]) {
+    for (const int n : plan.device_nodes[device]) {
       last_known[device] = n;
       for (const Step::Wait& wait : plan.steps[n].waits) {
-        last_known[wait.device] = plan.streams[wait.device][wait.count - 1];
+        last_known[wait.device] = plan.device_nodes[wait.device][wait.count - 1];
         EXPECT_LT(last_known[wait.device], n);
         EXPECT_TRUE(plan.steps[last_known[wait.device]].awaited);
       }

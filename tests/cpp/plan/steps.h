@@ -12,30 +12,30 @@
 namespace tutti {
 
 /// A step of `layers` square linear layers with plain SGD. The loss is the sum of the output's squares, so the output
-/// is its own gradient, up to a factor. The weights start on the host unless they are given a layout.
+/// is its own gradient, up to a factor. The weights start on the host unless they are given a sharding.
 struct LinearStep {
   int layers = 1;
   int64_t rows = 8;
-  Layout weights = Layout::whole(kHost);
+  int64_t width = 4;
+  Sharding weights = Sharding::whole(kHost);
 
-  Problem on(Machine machine, Strategy strategy = Strategy::kData) const {
+  Problem on(Cluster cluster, Strategy strategy = Strategy::kData) const {
     using Value = Rewriter::Value;
-    constexpr int64_t kWidth = 4;
-    Problem problem{.graph = {}, .inputs = {}, .replaces = {}, .machine = std::move(machine), .strategy = strategy};
+    Problem problem{.graph = {}, .inputs = {}, .replaces = {}, .cluster = std::move(cluster), .strategy = strategy};
     Graph& graph = problem.graph;
     const auto input = [&](int64_t height, const Problem::Input& facts) {
       problem.inputs.push_back(facts);
-      return Value{graph.inputs.emplace_back(graph.add_value({DType::kFloat, {height, kWidth}}))};
+      return Value{graph.inputs.emplace_back(graph.add_value({DType::kFloat, {height, width}}))};
     };
-    std::vector<Value> activations{input(rows, {.layout = Layout::whole(kHost), .donated = true})};
+    std::vector<Value> activations{input(rows, {.sharding = Sharding::whole(kHost), .donated = true})};
     std::vector<Value> matrices(layers);
     for (Value& matrix : matrices)
-      matrix = input(kWidth, {.layout = weights, .donated = true, .parameter = true, .updated = true});
+      matrix = input(width, {.sharding = weights, .donated = true, .parameter = true, .updated = true});
 
     Node origin;
     Rewriter pen(graph, origin, {});
     const auto matmul = [&](Value a, Value b) { return pen.call("aten::mm", {{"self", a}, {"mat2", b}}); };
-    const auto transposed = [&](Value a) { return pen.call(ops::kPermute, {{"self", a}, {"dims", Ints{1, 0}}}); };
+    const auto transposed = [&](Value a) { return pen.call(OpKind::kPermute, {{"self", a}, {"dims", Ints{1, 0}}}); };
     for (int layer = 0; layer < layers; ++layer) {
       origin.origin.layer = layer;
       activations.push_back(matmul(activations.back(), matrices[layer]));
@@ -61,28 +61,29 @@ struct LinearStep {
 /// A lowered program that is written node by node, of square matrices, with the problem that it might have come from.
 class Written {
  public:
-  explicit Written(Machine machine) { problem.machine = std::move(machine); }
+  explicit Written(Cluster cluster) { problem.cluster = std::move(cluster); }
 
   ValueId input(int device, Problem::Input facts = {}) {
-    facts.layout = Layout::whole(device);
-    plan.input_layouts.push_back(facts.layout);
+    facts.sharding = Sharding::whole(device);
+    plan.input_shardings.push_back(facts.sharding);
     problem.inputs.push_back(std::move(facts));
     return plan.program.inputs.emplace_back(value_on(device));
   }
 
   ValueId matmul(ValueId a, ValueId b) {
-    return add({"aten::mm", {{"self", Operand{0}}, {"mat2", Operand{1}}}, {a, b}}, Work::kProduct);
+    return add({"aten::mm", {{"self", Operand{0}}, {"mat2", Operand{1}}}, {a, b}}, Work::kMatmul);
   }
-  ValueId sum(ValueId a, ValueId b, Work work = Work::kPass) {
+  ValueId sum(ValueId a, ValueId b, Work work = Work::kMemoryBound) {
     return add({"aten::add.Tensor", {{"self", Operand{0}}, {"other", Operand{1}}}, {a, b}}, work);
   }
-  ValueId tanh(ValueId a) { return add({"aten::tanh", {{"self", Operand{0}}}, {a}}, Work::kPass); }
+  ValueId tanh(ValueId a) { return add({"aten::tanh", {{"self", Operand{0}}}, {a}}, Work::kMemoryBound); }
   ValueId view(ValueId a) {
-    return add({ops::kPermute, {{"self", Operand{0}}, {"dims", Ints{0, 1}}}, {a}}, Work::kNone);
+    return add({OpKind::kPermute, {{"self", Operand{0}}, {"dims", Ints{0, 1}}}, {a}}, Work::kNone);
   }
 
   ValueId send(ValueId a, int device) {
-    const ValueId copy = add({ops::kTransfer, {{"self", Operand{0}}, {"from", int64_t{homes_[a]}}}, {a}}, Work::kNone);
+    const ValueId copy =
+        add({OpKind::kTransfer, {{"self", Operand{0}}, {"from", int64_t{homes_[a]}}}, {a}}, Work::kNone);
     plan.program.nodes.back().device = homes_[copy] = device;
     return copy;
   }
@@ -90,7 +91,7 @@ class Written {
   /// `replaces` counts the inputs.
   void output(ValueId value, int replaces = -1) {
     plan.program.outputs.push_back(value);
-    plan.output_layouts.push_back(Layout::whole(homes_[value]));
+    plan.output_shardings.push_back(Sharding::whole(homes_[value]));
     problem.replaces.push_back(replaces);
   }
 
@@ -99,8 +100,8 @@ class Written {
     std::string text;
     for (const Node& node : plan.program.nodes) {
       text += text.empty() ? "" : " ";
-      text +=
-          node.outputs.empty() ? node.op + "@" + std::to_string(node.device) : "%" + std::to_string(node.outputs[0]);
+      text += node.outputs.empty() ? node.op.name() + "@" + std::to_string(node.device)
+                                   : "%" + std::to_string(node.outputs[0]);
     }
     return text;
   }
@@ -120,7 +121,7 @@ class Written {
   ValueId add(Node node, Work work) {
     node.device = homes_[node.inputs.front()];
     node.work = work;
-    node.flops = is_heavy(work) ? 2.0 * kSide * kSide * kSide : 0;
+    node.flops = is_compute_bound(work) ? 2.0 * kSide * kSide * kSide : 0;
     node.outputs = {value_on(node.device)};
     return plan.program.nodes.emplace_back(std::move(node)).outputs.front();
   }

@@ -53,7 +53,7 @@ class Races : public testing::TestWithParam<Devices> {
   Pool& pool() { return *pool_; }
   Executor& executor() { return pool_->executor(); }
 
-  /// One thread at a time, as under the recorder's lock.
+  /// One thread at a time, as under the context's lock.
   void launch(Descent& descent, bool bad_index = false) {
     const std::scoped_lock lock(launching_);
     const std::vector<int64_t> held(config_.devices.size());
@@ -68,7 +68,7 @@ class Races : public testing::TestWithParam<Devices> {
         executor().is_stuck();
         executor().stats();
         executor().last_step();
-        pool().ledger().residents();
+        pool().memory_tracker().buffers();
         std::this_thread::sleep_for(std::chrono::microseconds(200));
       }
     });
@@ -83,10 +83,10 @@ class Races : public testing::TestWithParam<Devices> {
   }
 
   /// With the shortest timeout there is, so that stalls are reported while the workers run.
-  void wait_impatiently(const Resident& resident) {
+  void wait_impatiently(const DistributedBuffer& buffer) {
     for (int slice = 0; slice < 20 * kTimeout; ++slice) {
       try {
-        return executor().wait_for(resident, 1e-3);
+        return executor().wait_for(buffer, 1e-3);
       } catch (const DeviceError&) {
         // On sim, this ends a stall.
         EXPECT_EQ(tutti_sim_violations(), 0);

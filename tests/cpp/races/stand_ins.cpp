@@ -1,6 +1,6 @@
 // In place of sources that are slow under the sanitizer, to run or to compile, and that the test has no use for.
 #include "devices/speeds.h"
-#include "runtime/accelerator/call.h"
+#include "runtime/gpu/call.h"
 
 namespace tutti {
 
@@ -10,7 +10,7 @@ std::vector<Speeds> measure_devices(std::span<const std::shared_ptr<Device>> dev
 
 bool cores_are_busy() { return false; }
 
-LinkSpeed measure_link(const Link& /*link*/, Device* /*from*/, Device& /*to*/) { return {}; }
+LinkSpeed measure_link(const Link& /*link*/, Device* /*from*/) { return {}; }
 
 std::vector<LoweringRow> attention_lowerings() { return {}; }
 std::vector<LoweringRow> norm_lowerings() { return {}; }

@@ -1,4 +1,4 @@
-// Factors and cuts, and how rules meet calls that they don't cover.
+// Factors and sharded dimensions, and how rules meet calls that they don't cover.
 #include <gtest/gtest.h>
 
 #include "rules/table.h"
@@ -12,7 +12,7 @@ struct Given {
   DType dtype = DType::kFloat;
 };
 
-std::optional<Signature> sketch(const std::string& op, const std::vector<Given>& tensors, std::vector<Arg> args = {}) {
+std::optional<Signature> describe(const Op& op, const std::vector<Given>& tensors, std::vector<Arg> args = {}) {
   Node node{op, std::move(args)};
   std::vector<Type> types;
   for (const Given& tensor : tensors) {
@@ -22,63 +22,63 @@ std::optional<Signature> sketch(const std::string& op, const std::vector<Given>&
   return signature_of(node, types);
 }
 
-/// The cut that a reshape turns `cut` into, if it can pass it on.
-std::optional<Cut> reshaped(const Shape& from, const Shape& to, const Cut& cut) {
-  const Signature signature = sketch(ops::kReshape, {{"self", from}}, {{"shape", to}}).value();
-  const auto axis = signature.axis_of(signature.operands[0], cut);
-  return axis ? signature.cut_of(signature.results[0].dims, *axis) : std::nullopt;
+/// The sharded dimension that a reshape turns `shard_dim` into, if it can pass it on.
+std::optional<ShardDim> reshaped(const Shape& from, const Shape& to, const ShardDim& shard_dim) {
+  const Signature signature = describe(OpKind::kReshape, {{"self", from}}, {{"shape", to}}).value();
+  const auto split = signature.split_of(signature.operands[0], shard_dim);
+  return split ? signature.shard_dim_of(signature.results[0].dims, *split) : std::nullopt;
 }
 
 TEST(Reshape, KeepsTheBatchAsAFactorOfMergedRows) {
-  EXPECT_EQ(reshaped({7, 4, 6}, {28, 6}, {1, 1, 4, 1}), (Cut{0, 7, 4, 1}));
-  EXPECT_EQ(reshaped({4, 7, 6}, {28, 6}, {0, 1, 4, 1}), (Cut{0, 1, 4, 7}));
-  EXPECT_EQ(reshaped({28, 6}, {7, 12, 2}, {0, 7, 4, 1}), (Cut{1, 1, 4, 3}));
+  EXPECT_EQ(reshaped({7, 4, 6}, {28, 6}, {1, 1, 4, 1}), (ShardDim{0, 7, 4, 1}));
+  EXPECT_EQ(reshaped({4, 7, 6}, {28, 6}, {0, 1, 4, 1}), (ShardDim{0, 1, 4, 7}));
+  EXPECT_EQ(reshaped({28, 6}, {7, 12, 2}, {0, 7, 4, 1}), (ShardDim{1, 1, 4, 3}));
 }
 
 TEST(Reshape, PassesOverDimensionsOfSizeOne) {
-  EXPECT_EQ(reshaped({1, 6, 1}, {1, 1, 6}, {1, 1, 6, 1}), (Cut{2, 1, 6, 1}));
+  EXPECT_EQ(reshaped({1, 6, 1}, {1, 1, 6}, {1, 1, 6, 1}), (ShardDim{2, 1, 6, 1}));
 }
 
-TEST(Reshape, StopsACutThatSpansTwoOfItsFactors) {
+TEST(Reshape, StopsAShardedDimensionThatSpansTwoOfItsFactors) {
   EXPECT_EQ(reshaped({28, 6}, {7, 4, 6}, {0, 1, 28, 1}), std::nullopt);
   EXPECT_EQ(reshaped({12}, {3, 4}, {0, 1, 4, 3}), std::nullopt);
 }
 
 TEST(Reshape, SplitsAgainAfterDimensionsThatDoNotLineUp) {
   EXPECT_EQ(reshaped({3, 4, 5}, {2, 6, 5}, {0, 1, 3, 1}), std::nullopt);
-  EXPECT_EQ(reshaped({3, 4, 5}, {2, 6, 5}, {2, 1, 5, 1}), (Cut{2, 1, 5, 1}));
+  EXPECT_EQ(reshaped({3, 4, 5}, {2, 6, 5}, {2, 1, 5, 1}), (ShardDim{2, 1, 5, 1}));
 }
 
-TEST(Signature, FindsACutWithinOneFactorAndBack) {
+TEST(Signature, FindsAShardedDimensionWithinOneFactorAndBack) {
   Signature signature;
-  signature.factors = {{3}, {12}, {5, Split::kNever}, {2, Split::kRewritten}};
+  signature.factors = {{3}, {12}, {5, Splittable::kNever}, {2, Splittable::kRewritten}};
   const Dims dims{{3}, {0, 1, 2}};
-  EXPECT_EQ(signature.axis_of(dims, {1, 6, 3, 10}), (Axis{1, 2, 3, 2}));
-  EXPECT_EQ(signature.cut_of(dims, {1, 2, 3, 2}), (Cut{1, 6, 3, 10}));
-  EXPECT_EQ(signature.cut_of({{1}}, {1, 2, 3, 2}), (Cut{0, 2, 3, 2}));
-  EXPECT_EQ(signature.cut_of({{0}}, {1, 2, 3, 2}), std::nullopt);
-  EXPECT_EQ(signature.axis_of(dims, {1, 36, 5, 1}), std::nullopt);
-  EXPECT_EQ(signature.axis_of(dims, {0, 1, 2, 1}), std::nullopt);
+  EXPECT_EQ(signature.split_of(dims, {1, 6, 3, 10}), (Split{1, 2, 3, 2}));
+  EXPECT_EQ(signature.shard_dim_of(dims, {1, 2, 3, 2}), (ShardDim{1, 6, 3, 10}));
+  EXPECT_EQ(signature.shard_dim_of({{1}}, {1, 2, 3, 2}), (ShardDim{0, 2, 3, 2}));
+  EXPECT_EQ(signature.shard_dim_of({{0}}, {1, 2, 3, 2}), std::nullopt);
+  EXPECT_EQ(signature.split_of(dims, {1, 36, 5, 1}), std::nullopt);
+  EXPECT_EQ(signature.split_of(dims, {0, 1, 2, 1}), std::nullopt);
 }
 
 TEST(Rules, KeepSixteenBitSumsAndEmptyTensorsFromPlainSplitting) {
-  EXPECT_EQ(sketch("aten::sum", {{"self", {8}}})->factors[0].split, Split::kAny);
-  EXPECT_EQ(sketch("aten::sum", {{"self", {8}, DType::kHalf}})->factors[0].split, Split::kRewritten);
-  EXPECT_EQ(sketch("aten::sum", {{"self", {8, 0}}})->factors[0].split, Split::kNever);
+  EXPECT_EQ(describe("aten::sum", {{"self", {8}}})->factors[0].split, Splittable::kAny);
+  EXPECT_EQ(describe("aten::sum", {{"self", {8}, DType::kHalf}})->factors[0].split, Splittable::kRewritten);
+  EXPECT_EQ(describe("aten::sum", {{"self", {8, 0}}})->factors[0].split, Splittable::kNever);
 }
 
 TEST(Rules, DeclineMismatchedSizes) {
-  EXPECT_TRUE(sketch("aten::mm", {{"self", {4, 6}}, {"mat2", {6, 5}}}));
-  EXPECT_FALSE(sketch("aten::mm", {{"self", {4, 6}}, {"mat2", {7, 5}}}));
-  EXPECT_FALSE(sketch("aten::mm", {{"self", {4, 6}}, {"mat2", {}}}));
-  EXPECT_FALSE(sketch("aten::add.Tensor", {{"self", {4, 6}}, {"other", {4}}}));
-  EXPECT_FALSE(sketch("aten::glu", {{"self", {4, 5}}}, {{"dim", int64_t{1}}}));
-  EXPECT_FALSE(sketch("aten::pixel_shuffle", {{"self", {6, 3, 3}}}, {{"upscale_factor", int64_t{2}}}));
+  EXPECT_TRUE(describe("aten::mm", {{"self", {4, 6}}, {"mat2", {6, 5}}}));
+  EXPECT_FALSE(describe("aten::mm", {{"self", {4, 6}}, {"mat2", {7, 5}}}));
+  EXPECT_FALSE(describe("aten::mm", {{"self", {4, 6}}, {"mat2", {}}}));
+  EXPECT_FALSE(describe("aten::add.Tensor", {{"self", {4, 6}}, {"other", {4}}}));
+  EXPECT_FALSE(describe("aten::glu", {{"self", {4, 5}}}, {{"dim", int64_t{1}}}));
+  EXPECT_FALSE(describe("aten::pixel_shuffle", {{"self", {6, 3, 3}}}, {{"upscale_factor", int64_t{2}}}));
 }
 
 TEST(Rules, DeclineIndexingWhoseShapeDependsOnData) {
   const auto index = [](DType dtype) {
-    return sketch("aten::index.Tensor", {{"self", {4, 6}}, {nullptr, {4}, dtype}}, {{"indices", Operands{{1}}}});
+    return describe("aten::index.Tensor", {{"self", {4, 6}}, {nullptr, {4}, dtype}}, {{"indices", Operands{{1}}}});
   };
   EXPECT_TRUE(index(DType::kLong));
   EXPECT_FALSE(index(DType::kBool));
@@ -105,7 +105,7 @@ int count_accepted(const Shape& shape, int64_t number, size_t list_length) {
   }
   int accepted = 0;
   for (const auto& [op, rule] : rule_table().rules()) {
-    const auto signature = op.starts_with("aten::") ? sketch(op, tensors, args) : std::nullopt;
+    const auto signature = op.starts_with("aten::") ? describe(op, tensors, args) : std::nullopt;
     if (!signature) continue;
     ++accepted;
     for (size_t i = 0; i < tensors.size(); ++i) EXPECT_EQ(signature->shape_of(signature->operands[i]), shape) << op;

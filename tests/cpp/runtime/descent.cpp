@@ -30,8 +30,8 @@ Config config_of(DeviceKind kind, int count, Strategy strategy) {
 Descent::Descent(int seed)
     : table_(pattern(kRows, seed)),
       first_weights_(pattern(kWidth, seed + 1)),
-      weights_(Resident::on_host(first_weights_.clone())),
-      velocity_(Resident::on_host(first_weights_.new_zeros({kWidth, kWidth}))) {}
+      weights_(DistributedBuffer::on_host(first_weights_.clone())),
+      velocity_(DistributedBuffer::on_host(first_weights_.new_zeros({kWidth, kWidth}))) {}
 
 std::shared_ptr<PlanRequest> Descent::request(const Pool& pool) const {
   using Value = Rewriter::Value;
@@ -42,8 +42,8 @@ std::shared_ptr<PlanRequest> Descent::request(const Pool& pool) const {
     problem.inputs.push_back(facts);
     return Value{graph.inputs.emplace_back(graph.add_value(type))};
   };
-  const Value table = input(type_of(table_), {Layout::whole(kHost), true});
-  const Value ids = input({DType::kLong, {kRows}}, {Layout::whole(kHost), true});
+  const Value table = input(type_of(table_), {Sharding::whole(kHost), true});
+  const Value ids = input({DType::kLong, {kRows}}, {Sharding::whole(kHost), true});
   const Value w = input(weights_->type(), {weights_->planned(pool.id()), true, true});
   const Value velocity = input(velocity_->type(), {velocity_->planned(pool.id()), true});
 
@@ -51,7 +51,7 @@ std::shared_ptr<PlanRequest> Descent::request(const Pool& pool) const {
   Rewriter r(graph, none, {});
   const Value x = r.call("aten::embedding", {{"weight", table}, {"indices", ids}});
   const Value y = r.call("aten::mm", {{"self", x}, {"mat2", w}});
-  const Value transposed = r.call(ops::kPermute, {{"self", x}, {"dims", Ints{1, 0}}});
+  const Value transposed = r.call(OpKind::kPermute, {{"self", x}, {"dims", Ints{1, 0}}});
   const Value gradient = r.call("aten::mm", {{"self", transposed}, {"mat2", y}});
   const Value faster = r.call("aten::add.Tensor", {{"self", gradient}, {"other", velocity}, {"alpha", 0.9}});
   const Value moved = r.call("aten::add.Tensor", {{"self", w}, {"other", faster}, {"alpha", -0.01}});
@@ -69,21 +69,21 @@ std::shared_ptr<PlanRequest> Descent::request(const Pool& pool) const {
 
 Key Descent::key(const Pool& pool) const {
   Key key;
-  key.add_layout(weights_->planned(pool.id()));
-  key.add_layout(velocity_->planned(pool.id()));
+  key.add_sharding(weights_->planned(pool.id()));
+  key.add_sharding(velocity_->planned(pool.id()));
   return key;
 }
 
 void Descent::submit(Pool& pool, const std::shared_ptr<const Program>& program, bool bad_index) {
-  const std::vector<Layout>& layouts = program->plan.output_layouts;
+  const std::vector<Sharding>& shardings = program->plan.output_shardings;
   Launch launch;
-  launch.inputs = {{Resident::on_host(table_.clone()), true},
-                   {Resident::on_host(at::arange(kRows, at::kLong).add(bad_index ? 1 : 0)), true},
+  launch.inputs = {{DistributedBuffer::on_host(table_.clone()), true},
+                   {DistributedBuffer::on_host(at::arange(kRows, at::kLong).add(bad_index ? 1 : 0)), true},
                    {weights_, true},
                    {velocity_, true}};
-  weights_ = std::make_shared<Resident>(weights_->type(), layouts[0], pool.id());
-  velocity_ = std::make_shared<Resident>(velocity_->type(), layouts[1], pool.id());
-  entry_ = pool.ledger().enter(weights_, layouts[0]);
+  weights_ = std::make_shared<DistributedBuffer>(weights_->type(), shardings[0], pool.id());
+  velocity_ = std::make_shared<DistributedBuffer>(velocity_->type(), shardings[1], pool.id());
+  entry_ = pool.memory_tracker().enter(weights_, shardings[0]);
   launch.outputs = {{weights_, true}, {velocity_, true}};
   launch.request = program->request;
   for (const SectionKind kind : launch.request->lineage.kinds)

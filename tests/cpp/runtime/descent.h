@@ -26,7 +26,7 @@ class Descent {
   /// Queues one step. With `bad_index`, that fails.
   void submit(Pool& pool, const std::shared_ptr<const Program>& program, bool bad_index = false);
 
-  Resident& weights() const { return *weights_; }
+  DistributedBuffer& weights() const { return *weights_; }
 
   /// What has gone wrong in its steps since the last call, or null.
   FailureRef hear() const { return author_->hear(); }
@@ -38,9 +38,9 @@ class Descent {
   std::shared_ptr<Author> author_ = std::make_shared<Author>();
   at::Tensor table_;
   at::Tensor first_weights_;
-  std::shared_ptr<Resident> weights_;
-  std::shared_ptr<Resident> velocity_;
-  std::shared_ptr<Ledger::Entry> entry_;
+  std::shared_ptr<DistributedBuffer> weights_;
+  std::shared_ptr<DistributedBuffer> velocity_;
+  std::shared_ptr<MemoryTracker::Entry> entry_;
 };
 
 }  // namespace tutti

@@ -1,6 +1,7 @@
 // sim's ordering check, on real plans from which something has been removed.
 #include <gmock/gmock.h>
 
+#include "ir/collective.h"
 #include "runtime/descent.h"
 #include "sim/testing.h"
 
@@ -23,11 +24,11 @@ class Ordering : public testing::Test {
     for (int step = 0; step < kSteps; ++step) {
       const std::shared_ptr<PlanRequest> request = descent.request(pool);
       Problem& problem = request->problem;
-      problem.machine = pool.hardware().machine();
+      problem.cluster = pool.hardware().cluster();
       problem.strategy = Strategy::kData;
       Plan plan = Planner().plan(problem);
       for (size_t n = 0; n < plan.steps.size(); ++n) damage(plan.program.nodes[n], plan.steps[n]);
-      descent.submit(pool, std::make_shared<const Program>(std::move(plan), problem.machine, 0, request));
+      descent.submit(pool, std::make_shared<const Program>(std::move(plan), problem.cluster, 0, request));
       pool.executor().wait_until_at_most(0, kTimeout);
       if (const FailureRef failure = descent.hear()) return failure->cause;
     }
@@ -43,7 +44,11 @@ TEST_F(Ordering, AWholePlanPasses) {
 
 TEST_F(Ordering, CatchesACopyThatDoesNotWaitForItsSource) {
   const auto damage = [](Node& node, Step& step) {
-    if (node.op == ops::kTransfer) step.fences.clear();
+    if (node.op != OpKind::kCollective) return;
+    // It waits for its own device's source in place of each peer's.
+    const std::vector<Pulls::Copy>& copies = body_of<Pulls>(node).copies;
+    const int own = step.events.at(std::ranges::find(copies, node.device, &Pulls::Copy::from) - copies.begin());
+    std::ranges::fill(step.events, own);
   };
   EXPECT_THAT(outcome(damage), HasSubstr("unordered read by aten::copy_"));
   EXPECT_GT(tutti_sim_violations(), 0);
@@ -51,7 +56,7 @@ TEST_F(Ordering, CatchesACopyThatDoesNotWaitForItsSource) {
 
 TEST_F(Ordering, CatchesAKernelThatDoesNotWaitForItsOperand) {
   const auto damage = [](Node& node, Step& step) {
-    if (node.op != ops::kTransfer && node.op != ops::kRelease) step.fences.clear();
+    if (!is_copy(node) && node.op != OpKind::kRelease) step.events.clear();
   };
   EXPECT_THAT(outcome(damage), HasSubstr("does not wait for the write by aten::copy_"));
   EXPECT_GT(tutti_sim_violations(), 0);
@@ -59,9 +64,9 @@ TEST_F(Ordering, CatchesAKernelThatDoesNotWaitForItsOperand) {
 
 TEST_F(Ordering, CatchesASourceThatIsFreedUnderItsCopy) {
   const auto damage = [](Node& node, Step& step) {
-    if (node.op != ops::kRelease) return;
+    if (node.op != OpKind::kRelease) return;
     node.inputs.clear();
-    step.fences.clear();
+    step.events.clear();
   };
   EXPECT_THAT(outcome(damage), HasSubstr("unordered free"));
   EXPECT_GT(tutti_sim_violations(), 0);

@@ -136,7 +136,7 @@ class Parser {
     const c10::TypeKind kind = kind_of(argument);
     if (kind == c10::TypeKind::GeneratorType) value = slot(uint64_t{7}, Slot::Form::kGenerator);
     if (kind != c10::TypeKind::NumberType && kind != c10::TypeKind::FloatType) return;
-    if (std::ranges::count(find_rule(call_.node.op)->constants, argument.name()) > 0) return;
+    if (std::ranges::count(find_rule(call_.node.op.name())->constants, argument.name()) > 0) return;
     if (const auto* whole = std::get_if<int64_t>(&value)) {
       value = slot(*whole);
     } else if (const auto* real = std::get_if<double>(&value)) {
@@ -203,7 +203,7 @@ std::vector<Type> SampleCall::types() const {
 
 SampleCall parse_call(const std::string& op, const std::string& arguments) { return Parser().parse(op, arguments); }
 
-bool is_planners(const std::string& op) { return find_rule(op)->view || op == ops::kScatter; }
+bool is_planners(const std::string& op) { return find_rule(op)->view || op == name_of(OpKind::kScatter); }
 
 std::optional<std::vector<at::Tensor>> call_stock(const SampleCall& call) {
   try {

@@ -227,6 +227,7 @@ const std::vector<SampleRow>& sample_table() {
       {"bitwise_and.Tensor bitwise_or.Tensor", {"i5(6,5) i5(5)", "b(6,5) b(6,1)"}},
       {"tutti::moments", {"f(4,3,5) [0,2]", "f(4,5) [1] True"}},
       {"tutti::merge_moments", {"u(3,4) u(3,4)"}},
+      {"tutti::reduce_moments", {"u(2,3,4)"}},
       {"tutti::mean_and_m2", {"u(3,4)"}},
 
       // Losses. The reductions are 0 for none, 1 for the mean and 2 for the sum.

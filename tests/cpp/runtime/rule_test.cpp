@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <map>
 
-#include "plan/search/draft.h"
+#include "plan/search/candidate.h"
 #include "rules/table.h"
 #include "runtime/boxed.h"
-#include "runtime/executor.h"
+#include "runtime/exec/executor.h"
 #include "runtime/rule_call.h"
 #include "runtime/tensors.h"
 
@@ -25,24 +25,24 @@ std::vector<std::string> ruled_ops() {
 }
 
 /// Every whole factor that may be split, and every outer, middle and inner part of one.
-std::vector<Axis> axes_of(const Signature& signature) {
-  std::vector<Axis> axes;
+std::vector<Split> axes_of(const Signature& signature) {
+  std::vector<Split> splits;
   for (int factor = 0; factor < std::ssize(signature.factors); ++factor) {
     const auto [total, split] = signature.factors[factor];
-    for (int64_t outer = 1; outer < total && split == Split::kAny; ++outer) {
+    for (int64_t outer = 1; outer < total && split == Splittable::kAny; ++outer) {
       for (int64_t size = 2; outer * size <= total; ++size) {
-        if (total % (outer * size) == 0) axes.push_back({factor, outer, size, total / (outer * size)});
+        if (total % (outer * size) == 0) splits.push_back({factor, outer, size, total / (outer * size)});
       }
     }
   }
-  return axes;
+  return splits;
 }
 
 /// A view takes its split from its neighbours, so it is put between two copies.
 void surround_with_copies(Graph& graph) {
   const auto copy = [&](ValueId source) {
     const Type type = graph.values[source];
-    return Node{ops::kConvert,
+    return Node{OpKind::kConvert,
                 {{"self", Operand{0}}, {"dtype", static_cast<int64_t>(type.dtype)}, {"order", Ints{}}},
                 {source},
                 {graph.add_value(type)}};
@@ -67,29 +67,30 @@ Graph graph_of(const SampleCall& call, const Signature& signature, const Tensors
     }
     graph.nodes.front().outputs.push_back(output);
   }
-  if (find_rule(call.node.op)->view) surround_with_copies(graph);
+  if (find_rule(call.node.op.name())->view) surround_with_copies(graph);
   return graph;
 }
 
-/// `node` split on `axis`, and the other nodes as that leads them to be.
-Axes follow(const Analysis& analysis, int node, const Axis& axis) {
+/// `node` split on `split`, and the other nodes as that leads them to be.
+NodeSplits follow(const Analysis& analysis, int node, const Split& split) {
   const Signature& signature = *analysis.signatures[node];
   Propagator propagator(analysis);
   const auto spread = [&](ValueId value, const Dims& dims) {
-    if (const auto cut = signature.cut_of(dims, axis)) propagator.commit(propagator.spread({value, *cut}, true));
+    if (const auto shard_dim = signature.shard_dim_of(dims, split))
+      propagator.commit(propagator.spread({value, *shard_dim}, Reach::kAll));
   };
   const Node& own = analysis.graph.nodes[node];
   for (size_t i = 0; i < own.inputs.size(); ++i) spread(own.inputs[i], signature.operands[i]);
   for (size_t i = 0; i < own.outputs.size(); ++i) spread(own.outputs[i], signature.results[i].dims);
-  Axes axes = propagator.axes();
-  axes[node] = axis;
-  return axes;
+  NodeSplits splits = propagator.splits();
+  splits[node] = split;
+  return splits;
 }
 
 /// The call that the recorder tries on the stock kernel, and its signature.
-std::pair<SampleCall, Signature> smallest_piece(SampleCall call, Signature signature, int filler) {
+std::pair<SampleCall, Signature> smallest_shard(SampleCall call, Signature signature, int filler) {
   for (Factor& factor : signature.factors) {
-    if (factor.split != Split::kNever) factor.size = 2;
+    if (factor.split != Splittable::kNever) factor.size = 2;
   }
   signature.write_sizes(call.node);
   for (size_t i = 0; i < call.inputs.size(); ++i) {
@@ -112,8 +113,8 @@ testing::AssertionResult has_shapes(const Tensors& results, const Signature& sig
 /// Whether the recorder would record the call, and not run it at once.
 bool is_recorded(const SampleCall& call, const Signature& signature) {
   for (const int filler : {0, 1}) {
-    const auto [piece, smallest] = smallest_piece(call, signature, filler);
-    if (const auto results = call_stock(piece)) return has_shapes(*results, smallest);
+    const auto [shard, smallest] = smallest_shard(call, signature, filler);
+    if (const auto results = call_stock(shard)) return has_shapes(*results, smallest);
   }
   return false;
 }
@@ -130,7 +131,8 @@ testing::AssertionResult agree(const Tensors& actual, const Tensors& expected) {
 
 class EveryRule : public testing::Test {
  protected:
-  Tensors run(const SampleCall& call, const Analysis& analysis, const Axes& axes, int devices, int rounds = 1) {
+  Tensors run(const SampleCall& call, const Analysis& analysis, const NodeSplits& splits, int devices,
+              int micro_batches = 1) {
     const Graph& graph = analysis.graph;
     auto& [hardware, executor] = pools_[{kind_, devices}];
     if (!executor) {
@@ -143,49 +145,51 @@ class EveryRule : public testing::Test {
     const Problem problem{.graph = graph,
                           .inputs = std::vector<Problem::Input>(graph.inputs.size()),
                           .replaces = std::vector<int>(graph.outputs.size(), -1),
-                          .machine = hardware->machine(),
+                          .cluster = hardware->cluster(),
                           .strategy = Strategy::kData};
-    Splits splits(axes.size());
-    splits.axes = axes;
-    splits.roles.assign(axes.size(), Role::kBatch);
-    const Draft draft(problem, analysis, splits, nullptr, {Recipe::Cuts::kBatch, 1, rounds});
+    ByAxis<Splits> by_axis{Splits(splits.size()), Splits(splits.size())};
+    by_axis[kOuter].splits = splits;
+    by_axis[kOuter].roles.assign(splits.size(), Role::kBatch);
+    const Candidate candidate(problem, analysis, by_axis, nullptr,
+                              {ParallelConfig::Parallelism::kBatch, 1, micro_batches});
     const auto request = std::make_shared<const PlanRequest>(Key(), problem, Lineage::plain(graph));
-    const auto program = std::make_shared<const Program>(draft.finish(), problem.machine, 0, request);
+    const auto program =
+        std::make_shared<const Program>(for_each_device(candidate.finish(), problem), problem.cluster, 0, request);
     const auto section = std::make_shared<Section>(std::make_shared<Author>());
     Launch launch{.inputs = {}, .outputs = {}, .numbers = call.numbers, .request = request, .sections = {{section}}};
-    for (const at::Tensor& input : call.inputs) launch.inputs.push_back({Resident::on_host(input)});
+    for (const at::Tensor& input : call.inputs) launch.inputs.push_back({DistributedBuffer::on_host(input)});
     for (size_t i = 0; i < graph.outputs.size(); ++i) {
       launch.outputs.push_back(
-          {std::make_shared<Resident>(graph.values[graph.outputs[i]], program->plan.output_layouts[i], 0)});
+          {std::make_shared<DistributedBuffer>(graph.values[graph.outputs[i]], program->plan.output_shardings[i], 0)});
     }
     executor->submit(program, launch);
     executor->wait_until_at_most(0, 60);
     if (const auto failure = section->author->hear()) failure->raise(call.text + ": ");
     Tensors results;
-    for (const Launch::Output& output : launch.outputs) results.push_back(output.resident->whole(endless_patience));
+    for (const Launch::Output& output : launch.outputs) results.push_back(output.buffer->whole(wait_forever));
     return results;
   }
 
   Tensors run_whole(const SampleCall& call, const Graph& graph) {
-    return run(call, Analysis(graph), Axes(graph.nodes.size()), 1);
+    return run(call, Analysis(graph), NodeSplits(graph.nodes.size()), 1);
   }
 
   /// Adds the number of distinct ways to split the graph to `ways`.
   void check_splits(const SampleCall& call, const Graph& graph, const Tensors& expected, int& ways) {
     const Analysis analysis(graph);
-    std::vector<Axes> tried;
+    std::vector<NodeSplits> tried;
     for (int node = 0; node < std::ssize(graph.nodes); ++node) {
       ASSERT_TRUE(analysis.signatures[node]) << to_text(graph);
-      for (const Axis& axis : axes_of(*analysis.signatures[node])) {
-        const Axes axes = follow(analysis, node, axis);
-        if (std::ranges::count(tried, axes) > 0) continue;
-        tried.push_back(axes);
+      for (const Split& split : axes_of(*analysis.signatures[node])) {
+        const NodeSplits splits = follow(analysis, node, split);
+        if (std::ranges::count(tried, splits) > 0) continue;
+        tried.push_back(splits);
         ++ways;
         for (const int devices : {2, 3}) {
-          // On two devices, each also does two micro-batches if the axis is long enough.
-          ASSERT_TRUE(agree(run(call, analysis, axes, devices, 4 - devices), expected))
-              << "with factor " << axis.factor << " of " << graph.nodes[node].op << " split as " << axis.outer << " x ["
-              << axis.size << "] x " << axis.inner << " on " << devices << " devices";
+          // On two devices, each also does two micro-batches if the factor is long enough.
+          ASSERT_TRUE(agree(run(call, analysis, splits, devices, 4 - devices), expected))
+              << "with factor " << split.factor << " of " << graph.nodes[node].op.name() << " split as " << split.outer
+              << " x [" << split.size << "] x " << split.inner << " on " << devices << " devices";
         }
       }
     }
@@ -196,7 +200,7 @@ class EveryRule : public testing::Test {
     const auto signature = signature_of(call.node, call.types());
     ASSERT_TRUE(signature) << "the rule declines";
     Tensors stock;
-    if (!is_planners(call.node.op)) {
+    if (!is_planners(call.node.op.name())) {
       ASSERT_NO_THROW(stock = BoxedCall(call.node)(call.inputs, call.numbers));
       ASSERT_TRUE(has_shapes(stock, *signature));
       EXPECT_TRUE(is_recorded(call, *signature));
@@ -209,8 +213,8 @@ class EveryRule : public testing::Test {
     // A formula takes the place of its op in any plan, so this checks it too.
     ASSERT_TRUE(agree(run_whole(call, graph), expected));
     check_splits(call, graph, expected, ways);
-    if (std::ranges::count(signature->factors, Split::kRewritten, &Factor::split) > 0) {
-      ASSERT_NE(find_rule(call.node.op)->rewrite, nullptr);
+    if (std::ranges::count(signature->factors, Splittable::kRewritten, &Factor::split) > 0) {
+      ASSERT_NE(find_rule(call.node.op.name())->rewrite, nullptr);
       check_splits(call, rewritten(graph), expected, ways);
     }
   }
@@ -288,7 +292,7 @@ TEST_F(EveryRule, RecordsNoCallWhoseSizesStockRefuses) {
     if (is_planners(op)) continue;
     for (const SampleCall& valid : samples_of(op)) {
       const Signature original = signature_of(valid.node, valid.types()).value();
-      const auto splits = [&](int factor) { return original.factors[factor].split != Split::kNever; };
+      const auto splits = [&](int factor) { return original.factors[factor].split != Splittable::kNever; };
       for (size_t i = 0; i < valid.inputs.size(); ++i) {
         for (int dim = 0; dim < valid.inputs[i].dim(); ++dim) {
           if (std::ranges::none_of(original.operands[i][dim], splits)) continue;

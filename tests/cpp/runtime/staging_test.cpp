@@ -1,4 +1,4 @@
-#include "runtime/staging.h"
+#include "runtime/exec/staging.h"
 
 #include <ATen/ops/arange.h>
 #include <gtest/gtest.h>
@@ -11,7 +11,7 @@ namespace {
 
 class StagingTest : public testing::Test {
  protected:
-  std::shared_ptr<Resident> upload(bool is_parameter = false) {
+  std::shared_ptr<DistributedBuffer> upload(bool is_parameter = false) {
     return pool_.staging().copy(source_, type_of(source_), is_parameter);
   }
 
@@ -19,8 +19,8 @@ class StagingTest : public testing::Test {
     for (int i = 0; i < count; ++i) pool_.staging().note_launch();
   }
 
-  bool is_in_pinned_memory(Resident& resident) {
-    const at::Tensor tensor = resident.whole(endless_patience);
+  bool is_in_pinned_memory(DistributedBuffer& buffer) {
+    const at::Tensor tensor = buffer.whole(wait_forever);
     EXPECT_TRUE(tensor.equal(source_));
     EXPECT_EQ(tensor.strides(), source_.strides());
     return tensor.storage().allocator() == pool_.hardware().device(0).pinned_allocator();
@@ -40,7 +40,7 @@ TEST_F(StagingTest, PinsBatchesAndNoModel) {
 
 TEST_F(StagingTest, PinsOnlySoMuchAtOnce) {
   launch(1);
-  std::vector<std::shared_ptr<Resident>> data_set(1000);
+  std::vector<std::shared_ptr<DistributedBuffer>> data_set(1000);
   for (auto& sample : data_set) sample = upload();
   EXPECT_TRUE(is_in_pinned_memory(*data_set.front()));
   EXPECT_FALSE(is_in_pinned_memory(*data_set.back()));
@@ -50,7 +50,7 @@ TEST_F(StagingTest, PinsOnlySoMuchAtOnce) {
 
 TEST_F(StagingTest, WhatStaysOnTheHostGivesItsPinnedMemoryBack) {
   launch(1);
-  const std::shared_ptr<Resident> kept = upload();
+  const std::shared_ptr<DistributedBuffer> kept = upload();
   launch(2);
   upload();
   EXPECT_TRUE(is_in_pinned_memory(*kept));

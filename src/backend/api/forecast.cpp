@@ -1,0 +1,90 @@
+#include "backend/api/forecast.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <tuple>
+
+#include "cluster/assumed.h"
+#include "plan/search/planner.h"
+#include "tutti/tutti.h"
+
+namespace tutti {
+namespace {
+
+constinit std::atomic<std::vector<Problem>*> wanted = nullptr;
+
+Cluster cluster_of(const ImaginedPool& pool) {
+  AssumedFigures figures{.speeds = {.matmul = pool.flops,
+                                    .convolution = pool.flops,
+                                    .attention = pool.flops / 2,
+                                    .pass = pool.flops / 2,
+                                    .cache = pool.memory_rate,
+                                    .memory = pool.memory_rate,
+                                    .op_seconds = pool.launch_seconds},
+                         .peer = {pool.link_rate},
+                         .host = {pool.upload_rate}};
+  if (!pool.hardware.empty()) figures = figures_of(assumed_named(pool.hardware));
+  Cluster cluster = Cluster::uniform(pool.devices, {"gpu", pool.memory_bytes, figures.speeds, true}, figures.peer);
+  for (int device = 0; device < pool.devices; ++device) cluster.link(kHost, device) = figures.host;
+  return cluster;
+}
+
+/// Of one graph.
+Prediction predict(Problem& problem, const ImaginedPool& pool) {
+  const Config config = resolve({.strategy = pool.strategy});
+  problem.cluster = cluster_of(pool);
+  problem.strategy = config.strategy;
+  problem.mesh = config.mesh;
+  const auto start = std::chrono::steady_clock::now();
+  try {
+    const Plan plan = Planner().plan(problem);
+    Prediction prediction{plan.forecast.seconds, to_text(plan.config, pool.devices)};
+    prediction.plan_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    for (const Forecast::Device& device : plan.forecast.devices) {
+      prediction.busy_seconds += device.busy_seconds / pool.devices;
+      prediction.peak_bytes = std::max(prediction.peak_bytes, device.peak_bytes);
+    }
+    return prediction;
+  } catch (const OutOfMemoryError&) {
+    return {INFINITY, "nothing fits"};
+  }
+}
+
+}  // namespace
+
+std::vector<Problem>* problems_wanted() { return wanted; }
+
+std::vector<Prediction> forecast(c10::function_ref<void()> step, std::span<const ImaginedPool> pools) {
+  std::vector<Problem> problems;
+  synchronize();
+  {
+    wanted = &problems;
+    const auto stop = c10::make_scope_exit([] { wanted = nullptr; });
+    step();
+    synchronize();
+  }
+  std::vector<Prediction> predictions(pools.size());
+  std::vector<double> longest(pools.size());
+  for (Problem& problem : problems) {
+    for (Problem::Input& input : problem.inputs) {
+      input.settles = !input.sharding.on_host();
+      input.sharding = Sharding::whole(kHost);
+    }
+    for (size_t i = 0; i < pools.size(); ++i) {
+      const Prediction one = predict(problem, pools[i]);
+      Prediction& all = predictions[i];
+      if (one.seconds > longest[i]) std::tie(longest[i], all.plan) = std::tie(one.seconds, one.plan);
+      all.seconds += one.seconds;
+      all.busy_seconds += one.busy_seconds;
+      all.peak_bytes = std::max(all.peak_bytes, one.peak_bytes);
+      all.plan_seconds += one.plan_seconds;
+    }
+  }
+  return predictions;
+}
+
+}  // namespace tutti

@@ -1,0 +1,125 @@
+#include "backend/ops/transfer.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros.h>
+
+#include <c10/core/GradMode.h>
+#include "backend/device/context.h"
+#include "backend/trace/access.h"
+#include "devices/cores.h"
+#include "runtime/ops/memory_ops.h"
+#include "runtime/tensors.h"
+#include "tutti/error.h"
+
+namespace tutti {
+namespace {
+
+/// What `tensor` sees of `stored`, which is the contents of its storage.
+at::Tensor view_like(const at::Tensor& tensor, at::Tensor stored) {
+  const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
+  if (stored.scalar_type() != tensor.scalar_type() || static_cast<int64_t>(stored.nbytes()) < bytes) {
+    stored = bitcast(stored, tensor.scalar_type(), bytes / tensor.element_size());
+  }
+  at::Tensor view =
+      stored.as_strided(tensor.sizes(), tensor.strides(), stored.storage_offset() + tensor.storage_offset());
+  view._set_conj(tensor.is_conj());
+  view._set_neg(tensor.is_neg());
+  return view;
+}
+
+void upload(const at::Tensor& to, const at::Tensor& from) {
+  Recorder& recorder = Recorder::get();
+  recorder.before_upload(static_cast<int64_t>(to.nbytes()));
+  const std::shared_ptr<Pool> pool = Context::get().pool();
+  ValueRef value;
+  const bool is_parameter = to.requires_grad() || from.requires_grad();
+  pool->on_host([&] { value = value_of(pool->staging().copy(from, type_of(to), is_parameter)); });
+  recorder.record({}, [&](Recording& recording) { write(recording, to, std::move(value)); });
+}
+
+}  // namespace
+
+at::Tensor blank(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
+  return at::detail::empty_strided_generic(sizes, strides, storage_allocator(),
+                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype);
+}
+
+Download::Download(std::span<const at::Tensor* const> tensors) {
+  Recorder& recorder = Recorder::get();
+  std::vector<bool> has_value;
+  values_ = recorder.compute([&] {
+    std::vector<ValueRef> values;
+    for (const at::Tensor* tensor : tensors) {
+      const ValueRef& value = storage_handle_of(tensor->storage()).value;
+      has_value.push_back(value && tensor->numel() > 0);
+      if (has_value.back()) values.push_back(value);
+    }
+    return values;
+  });
+  const Context::Waiter waiter = Context::get().waiter();
+  waiter.pool->on_host([&] {
+    const SerialScope serial;
+    auto value = values_.begin();
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const at::Tensor& tensor = *tensors[i];
+      if (tensor.numel() == 0) {
+        tensors_.push_back(at::empty_strided(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
+      } else {
+        tensors_.push_back(view_like(
+            tensor, has_value[i] ? read_whole(*(*value++)->buffer, waiter.timeout) : at::zeros({0}, at::kByte)));
+      }
+    }
+  });
+}
+
+void hand_over(const at::Tensor& from, const at::Tensor& to) {
+  Recorder::get().record(std::array{&from}, [&](Recording& recording) {
+    ValueRef value = read(recording, from);
+    value->in_storage = false;
+    write(recording, to, std::move(value));
+  });
+}
+
+void copy_tensor(const at::Tensor& to, const at::Tensor& from) {
+  if (to.is_same(from) || to.is_meta()) return;
+  TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
+  at::assert_no_internal_overlap(to);
+  if ((to.is_cuda() || from.is_cuda()) && from.requires_grad() && c10::GradMode::is_enabled()) {
+    throw Error(
+        "gradients cannot flow between plain CUDA tensors and tutti, since PyTorch's autograd serves one accelerator. "
+        "Put everything on tutti, as `tutti run` does, or detach() the tensor first.");
+  }
+  if (!is_tutti(to)) {
+    const Download download(std::array{&from});
+    const PlainDispatch plain;
+    const SerialScope serial;
+    to.copy_(download.tensors().front());
+    return;
+  }
+  if (!at::is_expandable_to(from.sizes(), to.sizes())) {
+    const Ints both = at::infer_size(to.sizes(), from.sizes());
+    TORCH_CHECK(false, "output with shape ", to.sizes(), " doesn't match the broadcast shape ", at::IntArrayRef(both));
+  }
+  if (to.numel() == 0) return;
+  if (!is_tutti(from)) return upload(to, from);
+  at::assert_no_partial_overlap(to, from);
+
+  if (from.is_complex() && !to.is_complex() && to.scalar_type() != at::kBool) {
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
+  const bool all_bytes = to.scalar_type() == at::kByte && from.scalar_type() == at::kByte && to.dim() == 1 &&
+                         to.sizes() == from.sizes() && fills_storage(to) && fills_storage(from);
+  Recorder::get().record(std::array{&from}, [&](Recording& recording) {
+    if (all_bytes && !storage_handle_of(to.storage()).value) {
+      // This is how `deepcopy` copies a storage, whatever is in it.
+      storage_handle_of(to.storage()).value = storage_handle_of(from.storage()).value;
+    } else {
+      write(recording, to, read(recording, from));
+    }
+  });
+}
+
+}  // namespace tutti

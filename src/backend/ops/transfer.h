@@ -1,0 +1,38 @@
+// Moves data between the user's CPU tensors and the pool.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <vector>
+
+#include "backend/trace/value.h"
+
+namespace tutti {
+
+inline bool is_tutti(const at::TensorBase& tensor) { return tensor.defined() && tensor.is_privateuseone(); }
+
+/// A tutti tensor with no contents yet.
+at::Tensor blank(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
+
+/// The contents of some tutti tensors, computed and waited for.
+class Download {
+ public:
+  explicit Download(std::span<const at::Tensor* const> tensors);
+
+  /// CPU tensors with the same sizes and strides. They may be the pool's own memory: nothing may write to them, and
+  /// they last only as long as this object.
+  const std::vector<at::Tensor>& tensors() const { return tensors_; }
+
+ private:
+  std::vector<ValueRef> values_;
+  std::vector<at::Tensor> tensors_;
+};
+
+/// `copy_`, where at least one side is tutti's. A source on the CPU is copied before it returns.
+void copy_tensor(const at::Tensor& to, const at::Tensor& from);
+
+/// As a copy, from a tensor that is about to be dropped, so that no node is needed.
+void hand_over(const at::Tensor& from, const at::Tensor& to);
+
+}  // namespace tutti

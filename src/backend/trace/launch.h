@@ -1,0 +1,17 @@
+// Turns pending ops into a run.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backend/trace/tape.h"
+#include "runtime/pool.h"
+
+namespace tutti {
+
+/// Plans the ops, or finds their plan, and queues them. Their results that anyone still holds get a buffer.
+/// Needs the context's lock, and waits for no worker. Returns the predicted seconds, or none if there is no plan. The
+/// run that says why is queued all the same, and leads to the part that does fit being run.
+std::optional<double> launch(std::vector<PendingOp> ops, Pool& pool, const Config& config);
+
+}  // namespace tutti

@@ -1,0 +1,52 @@
+// Which collectives may share a bucket, and how large that grows. A bucket makes one copy for each peer, however many
+// tensors it has, at the price of packing and unpacking them.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include "cluster/cluster.h"
+#include "ir/spmd.h"
+#include "plan/search/parallel_config.h"
+
+namespace tutti {
+
+class BucketRules {
+ public:
+  /// The kind, the axis, the senders, the receivers, the devices along the other axis, the dtype, the reduction, and
+  /// whether the shards are contiguous.
+  using Key = std::tuple<CollectiveKind, int, const Shards*, const Shards*, const Shards*, DType, Reduce, bool>;
+
+  BucketRules(const spmd::Program& program, ShardTable& table, const Cluster& cluster, MemoryPolicy memory);
+
+  /// Equal for collectives that may share a bucket. None unless it is an all-gather or a reduction of one tensor.
+  std::optional<Key> key_of(const spmd::Instruction& instruction) const;
+
+  /// A bucket takes no more once it has this much.
+  int64_t limit(const Key& key) const;
+
+  /// A large tensor goes straight from where it is to where it is needed.
+  bool goes_alone(const spmd::Instruction& collective, const Key& key) const;
+
+  /// What a collective's operands or its results take on one device, whichever is more.
+  int64_t bytes_of(const spmd::Instruction& collective) const;
+
+  /// What a device may hold for collectives that are under way.
+  int64_t bytes_in_flight() const { return bytes_in_flight_; }
+
+  /// The first device of the instruction's first result, which stands for its stage.
+  int stage_of(const spmd::Instruction& instruction) const;
+
+ private:
+  const spmd::Program& program_;
+  ShardTable& table_;
+  int64_t largest_;
+  int64_t bytes_in_flight_;
+  std::map<Key, int64_t> totals_;
+};
+
+/// Appends the operands and results of `member`.
+void add_to_bucket(spmd::Instruction& bucket, const spmd::Instruction& member);
+
+}  // namespace tutti

@@ -1,0 +1,117 @@
+#include "plan/search/candidate.h"
+
+#include <algorithm>
+
+#include "plan/cost/simulate.h"
+#include "plan/fusion/generate.h"
+#include "plan/lower/lower.h"
+#include "plan/optimize/chains.h"
+#include "plan/optimize/channels.h"
+#include "plan/optimize/commit.h"
+#include "plan/optimize/fuse.h"
+#include "plan/optimize/memory.h"
+#include "plan/optimize/order.h"
+#include "plan/optimize/waits.h"
+#include "plan/overlap/overlap.h"
+#include "plan/partition/partition.h"
+#include "plan/text.h"
+#include "plan/verify.h"
+
+namespace tutti {
+
+Candidate::Candidate(const Problem& problem, const Analysis& analysis, const ByAxis<Splits>& splits,
+                     const Layers* layers, const ParallelConfig& config)
+    : splits_(splits),
+      device_map_(place_nodes(problem, analysis, splits, layers, config, table_)),
+      shardings_(problem, analysis, device_map_, table_) {
+  const std::vector<Effort> efforts = efforts_of(shardings_);
+  schedule_ = schedule(analysis, device_map_, efforts);
+  seconds_ = with_background(shardings_, efforts, schedule_.seconds);
+  least_bytes_ = least_memory(shardings_, efforts, schedule_.order);
+}
+
+void Candidate::show(const StageObserver& observer) const {
+  const Analysis& analysis = shardings_.analysis;
+  observer("record", to_text(shardings_.problem.graph));
+  verify(shardings_.problem.graph);
+  observer("rewrite", to_text(analysis.graph));
+  verify(analysis.graph);
+  observer("split", to_text(analysis, splits_));
+  verify(analysis, splits_);
+  observer("place", to_text(analysis, device_map_));
+  verify(analysis, device_map_);
+  observer("shard", to_text(shardings_));
+  verify(shardings_);
+  observer("schedule", to_text(analysis, device_map_, schedule_));
+  verify(shardings_, schedule_);
+}
+
+spmd::Program Candidate::program(const StageObserver& observer) const {
+  if (observer) show(observer);
+  spmd::Program program = partition(shardings_, schedule_.order);
+  const auto done = [&](std::string_view pass) {
+    if (!observer) return;
+    observer(pass, to_text(program));
+    verify(program);
+  };
+  done("partition");
+  if (const Cluster& cluster = shardings_.problem.cluster; cluster.has_collectives() && cluster.size() > 1) {
+    prefetch_gathers(program, shardings_);
+    done("prefetch");
+    overlap_collectives(program, shardings_);
+    done("overlap");
+  }
+  return program;
+}
+
+Plan Candidate::finish(const StageObserver& observer) const {
+  const Problem& problem = shardings_.problem;
+  const Cluster& cluster = problem.cluster;
+  const MemoryPolicy memory = config().memory;
+  Plan plan = lower(program(observer), shardings_);
+  plan.strategy = device_map_.strategy;
+  plan.config = config();
+  plan.config.micro_batches = device_map_.micro_batches;
+  const auto done = [&](std::string_view pass) {
+    if (!observer) return;
+    observer(pass, to_text(plan.program));
+    verify_program(plan);
+  };
+  done("lower");
+  if (!cluster.shared_memory && memory.overlaps_copies()) {
+    send_early(plan.program);
+    overlap_transfers(plan.program, cluster);
+    done("move transfers");
+  }
+  put_channels_last(plan.program, cluster);
+  done("channels last");
+  generate_kernels(plan.program, cluster, memory);
+  fuse(plan.program, cluster);
+  if (!cluster.shared_memory) batch_chains(plan.program, memory);
+  done("fuse");
+  send_early(plan.program);
+  separate_outputs(problem, plan);
+  if (!cluster.shared_memory) add_releases(problem, plan);
+  done("order");
+  defer_updates(problem, plan);
+  done("commit");
+  verify(plan.program);
+  add_waits(plan, plan_reuse(problem, plan), cluster);
+  if (observer) observer("memory", to_text(plan));
+  plan.forecast = simulate(problem, plan);
+  plan.instructions = plan.program.nodes.size();
+  return plan;
+}
+
+Plan for_each_device(Plan finished, const Problem& problem) {
+  const auto is_shared = [](const std::vector<int>& group) { return group.size() > 1; };
+  if (std::ranges::none_of(finished.groups.members, is_shared)) {
+    finished.groups = {};
+    return finished;
+  }
+  Plan plan = instantiate(std::move(finished), problem);
+  add_waits(plan, plan_reuse(problem, plan), problem.cluster);
+  return plan;
+}
+
+}  // namespace tutti

@@ -1,0 +1,57 @@
+#include "runtime/comm/communicator.h"
+
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+
+#include "runtime/comm/peer_communicator.h"
+
+namespace tutti {
+namespace {
+
+/// Cores have one memory, so a transfer is a pointer.
+class SharedMemoryCommunicator final : public Communicator {
+ public:
+  using Communicator::Communicator;
+
+ private:
+  at::Tensor carry(int node, std::span<const at::Tensor> sources) override {
+    const at::Tensor& source = sources.front();
+    if (const int sender = run_.plan().steps[node].sender; sender != kHost)
+      run_.tallies[run_.node(node).device].bytes_from[sender] += source.numel() * source.element_size();
+    return source;
+  }
+};
+
+}  // namespace
+
+void Communicator::receive(int node) {
+  c10::SmallVector<at::Tensor, 8> sources;
+  for (const ValueId input : run_.node(node).inputs) sources.push_back(run_.values.use(input));
+  if (!std::ranges::all_of(sources, &at::Tensor::defined)) return skip(node);
+  if (run_.faults.is_abandoned()) {
+    run_.faults.fail(Failure{kGivenUp});
+    return skip(node);
+  }
+  try {
+    run_.values.set(run_.node(node).outputs.front(), carry(node, {sources.data(), sources.size()}));
+  } catch (const std::exception& error) {
+    run_.faults.fail_at(node, error);
+  }
+}
+
+std::unique_ptr<Communicator> make_communicator(RunState& run) {
+  if (run.cluster().shared_memory) return std::make_unique<SharedMemoryCommunicator>(run);
+  return run.program->routes ? make_c10d_communicator(run) : std::make_unique<PeerCommunicator>(run);
+}
+
+bool seems_passed(const Event& event) {
+  constexpr double kGlance = 1e-5;
+  try {
+    return event.passed() || event.wait(kGlance);
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+}  // namespace tutti

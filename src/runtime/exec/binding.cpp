@@ -1,0 +1,101 @@
+#include "runtime/exec/binding.h"
+
+#include <algorithm>
+
+#include "runtime/exec/state_mover.h"
+
+namespace tutti {
+namespace {
+
+Failure passed_on(const Failure& failure) {
+  if (failure.is_old) return failure;
+  return {.cause =
+              "an earlier error left a tensor without a value, and it is still in use. Assign it a new one, or load a "
+              "checkpoint. That error was: " +
+              failure.cause,
+          .is_old = true};
+}
+
+/// Reports what `work` throws as a failure to move that input.
+void moving(RunState& run, size_t input, c10::function_ref<void(DistributedBuffer&)> work) {
+  const std::shared_ptr<DistributedBuffer>& buffer = run.launch.inputs[input].buffer;
+  try {
+    run.progress.note_moving(buffer);
+    work(*buffer);
+  } catch (const std::exception& error) {
+    const Sharding& sharding = run.plan().input_shardings[input];
+    Failure failure = Failure::of("moving a tensor of " + to_text(buffer->type()) + " to its place", error);
+    if (!sharding.on_host()) failure = run.faults.blaming_memory(std::move(failure), sharding.devices());
+    run.faults.fail({Fault::Kind::kMove, static_cast<int>(input), std::move(failure)});
+  }
+}
+
+void bind_where(RunState& run, bool on_host) {
+  const Plan& plan = run.plan();
+  std::span parts(plan.program.inputs);
+  for (size_t i = 0; i < run.launch.inputs.size(); parts = parts.subspan(plan.input_shardings[i++].parts())) {
+    if (plan.input_shardings[i].on_host() != on_host) continue;
+    moving(run, i, [&](DistributedBuffer& buffer) {
+      std::vector<at::Tensor> tensors = buffer.parts(plan.input_shardings[i], run.hardware, plan.gathered[i]);
+      if (!run.inputs.given[i] && !run.cluster().shared_memory) run.values.borrow(tensors);
+      for (size_t part = 0; part < tensors.size(); ++part) run.values.set(parts[part], std::move(tensors[part]));
+      if (run.inputs.given[i]) buffer.release();
+    });
+  }
+}
+
+/// What has no room to go straight to its devices waits on the host until all else has moved.
+void move_misplaced(RunState& run) {
+  std::vector<size_t> left;
+  for (size_t i = 0; i < run.launch.inputs.size(); ++i) {
+    if (!run.launch.inputs[i].buffer->is_at(run.plan().input_shardings[i], *run.hardware)) left.push_back(i);
+  }
+  if (left.empty()) return;
+  StateMover mover(run.hardware, run.launch);
+  while (!left.empty()) {
+    const auto has_room = [&](size_t i) {
+      return mover.can_move(*run.launch.inputs[i].buffer, run.plan().input_shardings[i]);
+    };
+    const auto next = run.cluster().has_collectives() ? std::ranges::find_if(left, has_room) : left.end();
+    const size_t input = next != left.end() ? *next : left.front();
+    moving(run, input, [&](DistributedBuffer& buffer) {
+      if (next == left.end()) return mover.evict(buffer);
+      try {
+        mover.move(buffer, run.plan().input_shardings[input]);
+      } catch (const c10::OutOfMemoryError&) {
+        // The room was there, but not in one block.
+        mover.evict(buffer);
+      }
+    });
+    std::erase(left, input);
+  }
+}
+
+}  // namespace
+
+void find_earlier_failures(RunState& run) {
+  for (int i = 0; i < std::ssize(run.launch.inputs); ++i) {
+    const DistributedBuffer& buffer = *run.launch.inputs[i].buffer;
+    if (const FailureRef failure = buffer.failure()) {
+      run.faults.fail({Fault::Kind::kInput, i, passed_on(*failure)});
+    } else if (const NoticeRef notice = buffer.staleness()) {
+      run.faults.fail({Fault::Kind::kInput, i, *notice->failure, notice});
+    }
+  }
+  for (int i = 0; i < std::ssize(run.launch.sections); ++i) {
+    const auto& [section, is_unfinished_step] = run.launch.sections[i];
+    if (section->is_dropped || (is_unfinished_step && section->author->has_news()))
+      run.faults.fail({Fault::Kind::kStep, i, {"an error ended the optimizer's step that was making it."}});
+  }
+}
+
+void bind_inputs(RunState& run, c10::function_ref<void(int)> run_node) {
+  run.inputs.choose(run.launch, run.cluster());
+  bind_where(run, true);
+  for (const int node : run.plan().host_nodes) run_node(node);
+  if (!run.cluster().shared_memory) move_misplaced(run);
+  bind_where(run, false);
+  run.progress.note_moving(nullptr);
+}
+
+}  // namespace tutti

@@ -1,0 +1,67 @@
+#include "runtime/exec/committer.h"
+
+#include <ATen/ops/empty.h>
+
+#include <utility>
+
+namespace tutti {
+namespace {
+
+/// Once the first write is done there is no way back, so a launch that the driver has refused is tried again.
+void insist(const Prepared::Write& write, const Frame& frame) {
+  constexpr int kMostTries = 3;
+  for (int tries = 1;; ++tries) {
+    try {
+      return write.run(frame);
+    } catch (const std::exception&) {
+      if (!write.is_repeatable || tries == kMostTries) throw;
+    }
+  }
+}
+
+}  // namespace
+
+void Committer::prepare(const Frame& frame) {
+  Prepared prepared{frame.node};
+  Frame deferring = frame;
+  deferring.prepared = &prepared;
+  run_.program->kernels[frame.node](deferring);
+  Lane& lane = lanes_[run_.node(frame.node).device];
+  if (prepared.room > (lane.room.defined() ? lane.room.numel() : 0)) {
+    lane.room.reset();
+    lane.room = at::empty({prepared.room}, at::TensorOptions(frame.device->place()).dtype(at::kByte));
+  }
+  prepared.inputs.assign(frame.inputs.begin(), frame.inputs.end());
+  prepared.outputs.assign(frame.outputs.begin(), frame.outputs.end());
+  lane.prepared.push_back(std::move(prepared));
+}
+
+void Committer::commit(int device) {
+  std::call_once(decided_, [&] {
+    run_.settle_checks();
+    commits_ = !run_.faults.has_failed();
+  });
+  Lane& lane = lanes_[device];
+  lane.room.reset();
+  bool writes = commits_;
+  const auto seconds = [&] { return run_.seconds_at(Progress::Clock::now()); };
+  for (Prepared& each : std::exchange(lane.prepared, {})) {
+    try {
+      if (writes) {
+        const double begin = seconds();
+        run_.inputs.note_overwritten(each.node);
+        const Frame frame{
+            &run_.hardware->device(device), each.inputs, each.outputs, run_.launch.numbers, run_.checks, each.node};
+        for (const Prepared::Write& write : each.writes) insist(write, frame);
+        run_.record.spans[each.node] = {begin, seconds()};
+        continue;
+      }
+    } catch (const std::exception& error) {
+      run_.faults.fail_at(each.node, error);
+      writes = false;
+    }
+    run_.faults.taint(each.node);
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,35 @@
+// A run's deferred steps, which write all together or not at all. See plan/optimize/commit.h.
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "runtime/exec/run_state.h"
+
+namespace tutti {
+
+/// Each device's worker calls it for its own nodes.
+class Committer {
+ public:
+  explicit Committer(RunState& run) : run_(run), lanes_(run.hardware->size()) {}
+
+  /// Has a deferred step allocate, and keeps its writes.
+  void prepare(const Frame& frame);
+
+  /// The first device to come decides for all.
+  void commit(int device);
+
+ private:
+  struct alignas(64) Lane {
+    std::vector<Prepared> prepared;
+    /// The memory that those need when they write.
+    at::Tensor room;
+  };
+
+  RunState& run_;
+  std::vector<Lane> lanes_;
+  std::once_flag decided_;
+  bool commits_ = false;
+};
+
+}  // namespace tutti

@@ -1,0 +1,203 @@
+#include "runtime/exec/distributed_buffer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "distributed/transport/workers.h"
+#include "runtime/exec/parts.h"
+#include "runtime/tensors.h"
+#include "tutti/error.h"
+
+namespace tutti {
+namespace {
+
+bool shares_memory(const Parts& parts) { return !parts.hardware || parts.hardware->cluster().shared_memory; }
+
+/// Starts a copy of one part to the host.
+Arrival fetch_part(const Parts& parts, size_t part, const Type& type, WaitPolicy wait_policy) {
+  const int index = parts.sharding.device(part);
+  const Hardware& hardware = *parts.hardware;
+  if (!parts.computed.empty()) wait_policy(parts.computed[part], hardware.name(index));
+  if (!hardware.is_local(index))
+    return hardware.workers()->fetch(parts.tensors[part], parts.sharding.part_type(type, part));
+  return download(hardware.device(index), parts.tensors[part], hardware.reading_stream(index));
+}
+
+/// Brings the tensors that make up the value to the host.
+void download_all(Parts& parts, const Type& type, WaitPolicy wait_policy) {
+  std::vector<std::pair<Event, int>> copies;
+  int index = 0;
+  try {
+    for (size_t part = 0; part < parts.tensors.size(); ++part) {
+      index = parts.sharding.device(part);
+      const bool is_on_host = parts.hardware->is_local(index) && !parts.hardware->device(index).stream();
+      if (is_on_host || !makes_up_value(parts.sharding, part)) continue;
+      Arrival arrival = fetch_part(parts, part, type, wait_policy);
+      parts.tensors[part] = std::move(arrival.tensor);
+      copies.emplace_back(std::move(arrival.done), index);
+    }
+    for (const auto& [done, device] : copies) wait_policy(done, parts.hardware->name(index = device));
+  } catch (const c10::Error& error) {
+    throw DeviceError("reading a tensor from " + parts.hardware->name(index) + " failed: " + message_of(error));
+  }
+}
+
+at::Tensor whole_on_host(Parts parts, const Type& type, WaitPolicy wait_policy) {
+  if (!shares_memory(parts)) download_all(parts, type, wait_policy);
+  return assemble(std::move(parts.tensors), parts.sharding, type, true);
+}
+
+Parts distribute(const at::Tensor& whole, const Sharding& sharding, const std::shared_ptr<Hardware>& hardware) {
+  Parts parts{sharding, {}, sharding.on_host() ? nullptr : hardware};
+  for (size_t index = 0; index < sharding.parts(); ++index) {
+    const int home = sharding.device(index);
+    at::Tensor part = part_of(whole, sharding, index);
+    const auto is_repeated = [&](int axis) {
+      return sharding.axes[axis].kind != Placement::Kind::kShard &&
+             &sharding.shard(index, axis) != sharding.axes[axis].shards.data();
+    };
+    // Each part has memory of its own.
+    if (shares_memory(parts) && part.is_alias_of(whole) && std::ranges::any_of(kMeshAxes, is_repeated))
+      part = part.clone();
+    if (parts.hardware && !hardware->is_local(home)) {
+      const Type type = type_of(part);
+      part = hardware->workers()->put(hardware->cluster().rank_of(home), home, in_order(part, type.order), type);
+    } else if (!shares_memory(parts)) {
+      Device& device = hardware->device(home);
+      device.visit([&] { part = put(device, part); });
+      device.record_event().wait();
+    }
+    parts.tensors.push_back(std::move(part));
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::shared_ptr<DistributedBuffer> DistributedBuffer::on_host(const at::Tensor& tensor) {
+  auto buffer = std::make_shared<DistributedBuffer>(type_of(tensor), Sharding::whole(kHost), 0);
+  buffer->set({.tensors = {tensor}});
+  return buffer;
+}
+
+const Sharding& DistributedBuffer::planned(uint64_t pool) const {
+  static const Sharding* const host = new Sharding(Sharding::whole(kHost));
+  return pool == pool_ ? planned_ : *host;
+}
+
+void DistributedBuffer::replan(Sharding sharding, uint64_t pool) {
+  planned_ = std::move(sharding);
+  pool_ = pool;
+}
+
+void DistributedBuffer::set(Parts parts) {
+  const std::scoped_lock lock(mutex_);
+  std::swap(parts_, parts);
+  ready_.store(true, std::memory_order_release);
+}
+
+void DistributedBuffer::fail(FailureRef failure) {
+  const std::scoped_lock lock(mutex_);
+  failure_ = std::move(failure);
+  is_troubled_ = true;
+  parts_ = {};
+  ready_.store(true, std::memory_order_release);
+}
+
+Events DistributedBuffer::pending() const {
+  const std::scoped_lock lock(mutex_);
+  return parts_.computed;
+}
+
+void DistributedBuffer::mark_computed() {
+  const std::scoped_lock lock(mutex_);
+  parts_.computed.clear();
+}
+
+FailureRef DistributedBuffer::failure() const {
+  if (!is_troubled_) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  return failure_;
+}
+
+void DistributedBuffer::make_stale(NoticeRef notice) {
+  const std::scoped_lock lock(mutex_);
+  staleness_ = std::move(notice);
+  is_troubled_ = true;
+}
+
+NoticeRef DistributedBuffer::staleness() const {
+  if (!is_troubled_) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  return staleness_ && !staleness_->is_heard ? staleness_ : nullptr;
+}
+
+Sharding DistributedBuffer::sharding_on(const Hardware& hardware) const {
+  const std::scoped_lock lock(mutex_);
+  return parts_.hardware.get() == &hardware ? parts_.sharding : Sharding::whole(kHost);
+}
+
+Parts DistributedBuffer::snapshot() const {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) failure_->raise("this tensor was never computed, because ");
+  return parts_;
+}
+
+bool DistributedBuffer::is_at(const Sharding& sharding, const Hardware& hardware) const {
+  const std::scoped_lock lock(mutex_);
+  return parts_.sharding == sharding && (sharding.on_host() || parts_.hardware.get() == &hardware);
+}
+
+void DistributedBuffer::move_to_host(WaitPolicy wait_policy) {
+  Parts parts = snapshot();
+  if (shares_memory(parts) || parts.tensors.empty()) return;
+  const bool is_pinned =
+      (parts.sharding.has_one_axis() && parts.sharding.axes[kOuter].kind == Placement::Kind::kReplicate) ||
+      parts.tensors.size() == 1;
+  const at::Tensor whole = whole_on_host(std::move(parts), type_, wait_policy);
+  set({.tensors = {is_pinned ? whole.clone() : whole}});
+}
+
+void DistributedBuffer::leave(const c10::StorageImpl* storage) {
+  const std::scoped_lock lock(mutex_);
+  if (parts_.tensors.size() == 1 && parts_.tensors.front().storage().unsafeGetStorageImpl() == storage)
+    parts_.tensors.front() = parts_.tensors.front().clone();
+}
+
+std::vector<at::Tensor> DistributedBuffer::parts(const Sharding& sharding, const std::shared_ptr<Hardware>& hardware,
+                                                 bool side_by_side) {
+  {
+    const std::scoped_lock lock(mutex_);
+    const bool apart = side_by_side && shares_memory(parts_) && sharding.axes[kOuter].shard_dim.outer == 1 &&
+                       parts_.sharding == sharding &&
+                       !concat_in_place(parts_.tensors, sharding.axes[kOuter].shard_dim).defined();
+    const bool is_there = parts_.sharding == sharding && (sharding.on_host() || parts_.hardware == hardware);
+    if (is_there && !apart && !failure_) return parts_.tensors;
+  }
+  move_to_host(wait_forever);
+  const Parts moved = distribute(whole_on_host(snapshot(), type_, wait_forever), sharding, hardware);
+  set(moved);
+  return moved.tensors;
+}
+
+Parts DistributedBuffer::release() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(parts_, {});
+}
+
+at::Tensor DistributedBuffer::whole(WaitPolicy wait_policy) {
+  const Parts parts = snapshot();
+  at::Tensor result = whole_on_host(parts, type_, wait_policy);
+  // Someone who reads a tensor element by element pays for joining it only once.
+  const Placement& outer = parts.sharding.axes[kOuter];
+  if (shares_memory(parts) && parts.sharding.has_one_axis() && outer.kind == Placement::Kind::kShard &&
+      is_contiguous(type_, outer.shard_dim)) {
+    const std::scoped_lock lock(mutex_);
+    if (!parts_.tensors.empty() && parts_.tensors.front().is_same(parts.tensors.front())) {
+      parts_ = distribute(result, parts.sharding, parts.hardware);
+    }
+  }
+  return result;
+}
+
+}  // namespace tutti

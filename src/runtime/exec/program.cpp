@@ -1,0 +1,81 @@
+#include "runtime/exec/program.h"
+
+#include <algorithm>
+
+#include "distributed/wire/routes.h"
+#include "rules/table.h"
+#include "runtime/comm/local_links.h"
+
+namespace tutti {
+namespace {
+
+constexpr double kInlineSeconds = 1.5e-4;
+
+/// All but what a backward pass has been left by a forward pass that is over. That is large, and what is made from it
+/// seldom holds when anything fails, unless the launch has another forward pass that checks its data.
+std::vector<bool> inputs_for_replays(const Graph& graph) {
+  std::vector<bool> is_saved(graph.values.size());
+  const auto checks_data = [](const Node& node) {
+    const Rule* rule = node.origin.backward ? nullptr : find_rule(node.op.name());
+    return rule != nullptr && rule->fallible;
+  };
+  for (const bool backward : {true, false}) {
+    for (const Node& node : graph.nodes) {
+      for (const ValueId input : node.inputs) {
+        if (node.origin.backward == backward) is_saved[input] = backward;
+      }
+    }
+  }
+  const bool needs_all = std::ranges::any_of(graph.nodes, checks_data);
+  std::vector<bool> needed;
+  needed.reserve(graph.inputs.size());
+  for (const ValueId input : graph.inputs) needed.push_back(needs_all || !is_saved[input]);
+  return needed;
+}
+
+}  // namespace
+
+void Launch::tell_all(const NoticeRef& notice) const {
+  for (const Part& part : sections) part.section->author->tell(notice);
+}
+
+void Launch::note_applied() const {
+  if (std::ranges::none_of(request->problem.inputs, &Problem::Input::updated)) return;
+  for (const Part& part : sections) {
+    if (part.section->kind == SectionKind::kStep && !part.section->is_dropped) part.section->is_applied = true;
+  }
+}
+
+bool runs_overlap(const Cluster& cluster) {
+  return cluster.ranks() == 1 && std::ranges::any_of(cluster.devices, &Cluster::Device::accelerator);
+}
+
+Program::Program(Plan planned, const Cluster& cluster, int rank, std::shared_ptr<const PlanRequest> asked)
+    : plan(std::move(planned)),
+      request(std::move(asked)),
+      uses(plan.program.values.size()),
+      input_of(plan.input_owners()),
+      local_links(std::make_shared<const LocalLinks>(plan, cluster, rank)) {
+  const Graph& graph = plan.program;
+  if (request) replays_read = inputs_for_replays(request->problem.graph);
+
+  kernels.reserve(graph.nodes.size());
+  for (const Node& node : graph.nodes) {
+    const bool is_local = cluster.rank_of(node.device) == rank;
+    kernels.push_back(is_local ? kernel_for(graph, node, cluster) : Kernel());
+    for (const ValueId input : node.inputs) ++uses[input];
+  }
+  const std::vector<int> producer = producers(graph);
+  for (const ValueId output : graph.outputs) {
+    ++uses[output];
+    makers.push_back(producer[output]);
+  }
+  for (const std::vector<int>& stream : plan.device_nodes) working_devices += stream.empty() ? 0 : 1;
+  double seconds = 0;
+  for (const Forecast::Device& device : plan.forecast.devices) seconds += device.busy_seconds;
+  runs_inline = cluster.shared_memory && plan.strategy == Strategy::kSingle && seconds < kInlineSeconds &&
+                std::ranges::none_of(graph.nodes, may_fail_on_data);
+  if (cluster.ranks() > 1) routes = std::make_shared<const Routes>(plan, cluster, rank);
+}
+
+}  // namespace tutti

@@ -1,0 +1,111 @@
+// A plan made ready to run, and what differs between its runs.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/key.h"
+#include "plan/plan.h"
+#include "runtime/exec/distributed_buffer.h"
+#include "runtime/kernel.h"
+
+namespace tutti {
+
+class Assignment;
+struct LocalLinks;
+struct Routes;
+
+/// What is alike in all launches that have one key.
+struct PlanRequest {
+  Key key{};
+  Problem problem{};
+  Lineage lineage{};
+  /// As in `Config`.
+  int debug = 0;
+};
+
+/// Whether a pool's next run is queued on its devices while they are still at work on this one.
+bool runs_overlap(const Cluster& cluster);
+
+/// A plan with its kernels looked up. Immutable, and shared by all its runs.
+struct Program {
+  /// Only the nodes that run on the machine `rank` get kernels.
+  Program(Plan planned, const Cluster& cluster, int rank = 0, std::shared_ptr<const PlanRequest> asked = nullptr);
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  Plan plan;
+  /// What it was planned for. Null on the machines that serve rank 0.
+  std::shared_ptr<const PlanRequest> request;
+  std::vector<Kernel> kernels;
+  /// For each value, how many nodes read it, and one more if it is an output.
+  std::vector<int> uses;
+  /// For each value, the launch's input that it is a part of, or -1.
+  std::vector<int> input_of;
+  /// For each of the launch's inputs, whether a replay after an error is likely to need it.
+  std::vector<bool> replays_read;
+  /// For each of the program's outputs, the node that makes it, or -1.
+  std::vector<int> makers;
+  /// What passes between the devices of this machine.
+  std::shared_ptr<const LocalLinks> local_links;
+  /// How many devices have any node.
+  int working_devices = 0;
+  /// It is for a CPU device, and takes less time than handing it to a worker and hearing back.
+  bool runs_inline = false;
+  /// What passes between machines. Null for a pool of one.
+  std::shared_ptr<const Routes> routes;
+  /// For each machine that has been sent the plan, what it is called there. Only the run whose turn it is uses this.
+  mutable std::vector<at::Tensor> names;
+};
+
+struct Launch {
+  struct Input {
+    std::shared_ptr<DistributedBuffer> buffer;
+    bool donated = false;
+    /// For a parameter, the address of its storage, by which the user's language may know its name.
+    const void* parameter = nullptr;
+  };
+
+  struct Output {
+    std::shared_ptr<DistributedBuffer> buffer{};
+    /// It was written in place after a backward pass, so the script is unlikely to wait for it.
+    bool is_update = false;
+  };
+
+  struct Part {
+    std::shared_ptr<Section> section;
+    /// It is a step of which more is to come.
+    bool is_unfinished_step = false;
+  };
+
+  void tell_all(const NoticeRef& notice) const;
+  /// Marks the steps that have changed something and have not been dropped.
+  void note_applied() const;
+
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::vector<Number> numbers;
+  std::shared_ptr<const PlanRequest> request{};
+  /// One for each section of the request's lineage.
+  std::vector<Part> sections{};
+  /// For the recorded ops that can fail on their data, by position: the user's file and line.
+  std::vector<std::pair<int, std::shared_ptr<const std::string>>> lines{};
+  /// For each device, the bytes of the values that are no part of it. May be empty.
+  std::vector<int64_t> held{};
+  /// How many times it has run out of memory and been planned again.
+  int retries = 0;
+  /// It has a backward pass.
+  bool trains = false;
+  /// A `Recovery` has made it, and takes its outputs.
+  bool is_replay = false;
+  /// Its thread has asked CPUs to take denormal numbers for zero.
+  bool flushes_denormals = false;
+  /// Why it has no program.
+  FailureRef refusal{};
+  /// On a machine that serves rank 0, this takes the place of the inputs and the outputs.
+  std::shared_ptr<Assignment> assignment{};
+};
+
+}  // namespace tutti

@@ -1,0 +1,230 @@
+#include "runtime/exec/run.h"
+
+#include <ATen/Context.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <algorithm>
+
+#include "runtime/exec/binding.h"
+
+namespace tutti {
+
+Run::Run(std::shared_ptr<const Program> program, Launch launch, std::shared_ptr<Hardware> hardware)
+    : state_(std::move(program), std::move(launch), std::move(hardware)),
+      communicator_(state_.program ? make_communicator(state_) : nullptr),
+      watcher_(state_, communicator_.get()),
+      is_drained_(state_.hardware->size()) {
+  if (communicator_)
+    runner_ = (state_.cluster().shared_memory ? make_core_runner : make_stream_runner)(state_, *communicator_);
+}
+
+void Run::bind() {
+  bound_at_ = Clock::now();
+  if (launch().assignment) {
+    launch().assignment->bind(state_);
+  } else {
+    find_earlier_failures(state_);
+    is_skipped_ = state_.faults.has_failed() || !state_.program;
+    if (is_skipped_) return state_.faults.mark_failed();
+    bind_inputs(state_, [&](int node) { runner_->run_node(node); });
+  }
+  communicator_->start_run();
+}
+
+void Run::execute(int device) {
+  std::call_once(bound_, [&] { bind(); });
+  if (is_skipped_) return;
+  if (!state_.hardware->device(device).stream()) at::globalContext().setFlushDenormal(launch().flushes_denormals);
+  runner_->run_device(device);
+}
+
+void Run::execute_alone() {
+  state_.hardware->device(0).run_as_worker([&] {
+    bind();
+    if (is_skipped_) return;
+    for (const Node& node : state_.plan().program.nodes) {
+      if (node.device != kHost) state_.hardware->device(node.device).visit([&] { runner_->take_step(node.device); });
+    }
+  });
+}
+
+bool Run::seal() {
+  if (!runs_overlap(state_.cluster()) || is_skipped_) return false;
+  state_.settle_checks();
+  is_sealed_ = !needs_recovery();
+  return is_sealed_;
+}
+
+bool Run::drain(double seconds, Clock::time_point previous_end) {
+  using Seconds = std::chrono::duration<double>;
+  begun_at_ = std::max(bound_at_, previous_end);
+  bool is_over = true;
+  for (int device = 0; device < std::ssize(is_drained_); ++device) {
+    const Progress::Lane& lane = state_.progress.lane(device);
+    if (!lane.end || is_drained_[device]) continue;
+    try {
+      is_drained_[device] = lane.end.doze(is_over ? seconds : 0);
+      if (!is_drained_[device]) state_.progress.note_sound_steps(device, lane.done);
+    } catch (const std::exception& error) {
+      state_.faults.lose_device(device, error);
+      is_drained_[device] = true;
+    }
+    is_over = is_over && is_drained_[device];
+    if (!is_drained_[device] || state_.plan().device_nodes[device].empty()) continue;
+    // What was queued while the run before was still going cost the device no time.
+    const auto now = Clock::now();
+    double& busy = state_.tallies[device].busy_seconds;
+    busy = std::min(busy + Seconds(now - lane.queued_at).count(), Seconds(now - begun_at_).count());
+  }
+  return is_over;
+}
+
+void Run::conclude() {
+  if (!is_skipped_) communicator_->finish_run();
+  state_.settle_checks();
+  state_.faults.report_losses(false);
+}
+
+std::vector<int> Run::short_of_memory() const {
+  const FaultLog& faults = state_.faults;
+  if (!runs_overlap(state_.cluster()) || !faults.failure() || faults.failure()->kind != Failure::Kind::kOutOfMemory)
+    return {};
+  if (is_skipped_ || launch().is_replay || faults.is_abandoned() || faults.has_lost_device()) return {};
+  std::vector<int> devices;
+  for (int device = 0; device < state_.hardware->size(); ++device) {
+    if (faults.ran_out(device)) devices.push_back(device);
+  }
+  return devices;
+}
+
+bool Run::has_kept_inputs() const {
+  for (size_t input = 0; input < launch().inputs.size(); ++input) {
+    if (!state_.inputs.is_intact(input)) return false;
+  }
+  return true;
+}
+
+Launch Run::give_back() {
+  state_.values.clear();
+  // Lasting tensors would otherwise be carved out of the large blocks of this plan, and keep them from being freed.
+  for (int device = 0; device < state_.hardware->size(); ++device) {
+    Device& own = state_.hardware->device(device);
+    if (!state_.faults.ran_out(device) || !own.stream()) continue;
+    try {
+      own.visit([&] { c10::getDeviceAllocator(own.place().type())->emptyCache(); });
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the next run finds that the device has failed
+    }
+  }
+  ++state_.launch.retries;
+  return take_launch();
+}
+
+/// Each has no tensors unless all were computed.
+std::vector<Parts> Run::take_outputs() {
+  const Plan& plan = state_.plan();
+  std::vector<Parts> outputs;
+  outputs.reserve(launch().outputs.size());
+  size_t next = 0;
+  for (const Sharding& sharding : plan.output_shardings) {
+    Parts& parts = outputs.emplace_back(Parts{sharding, {}, state_.hardware});
+    parts.tensors.reserve(sharding.parts());
+    for (size_t part = 0; part < sharding.parts(); ++part) {
+      const int maker = program().makers[next];
+      parts.tensors.push_back(std::move(state_.values[plan.program.outputs[next++]]));
+      if (!is_sealed_ || sharding.on_host()) continue;
+      const bool has_own = maker >= 0 && state_.progress.events(maker).done;
+      parts.computed.push_back(has_own ? state_.progress.events(maker).done
+                                       : state_.progress.lane(sharding.device(part)).end);
+    }
+    if (!std::ranges::all_of(parts.tensors, &at::Tensor::defined)) parts.tensors.clear();
+  }
+  for (int i = 0; i < std::ssize(launch().inputs); ++i) {
+    const Launch::Input& input = launch().inputs[i];
+    if (input.parameter != nullptr) state_.record.parameters.push_back({i, input.buffer->type(), input.parameter});
+  }
+  state_.values.clear();
+  return outputs;
+}
+
+void Run::finish() {
+  Launch& launch = state_.launch;
+  if (launch.assignment) return launch.assignment->hand_back(state_);
+  std::vector<Parts> made = take_outputs();
+  launch.note_applied();
+  for (size_t i = 0; i < made.size(); ++i) {
+    if (is_sealed_) promised_.emplace_back(launch.outputs[i].buffer);
+    launch.outputs[i].buffer->set(std::move(made[i]));
+  }
+  launch.inputs.clear();
+  launch.outputs.clear();
+  if (!is_sealed_) launch.sections.clear();
+}
+
+Remains Run::remains() {
+  FaultLog& faults = state_.faults;
+  Remains remains{.faults = faults.take_faults(),
+                  .outputs = {},
+                  .intact = {},
+                  .is_final = faults.is_abandoned() || faults.has_lost_device()};
+  if (faults.failure() && faults.failure()->kind == Failure::Kind::kDevice && !is_skipped_) {
+    // A device or a link that has failed explains whatever else did.
+    remains.faults = {{.failure = *faults.failure()}};
+    remains.is_final = remains.is_final || launch().is_replay;
+  }
+  for (size_t i = 0; i < launch().inputs.size(); ++i) remains.intact.push_back(state_.inputs.is_intact(i));
+  if (!is_skipped_) {
+    const std::vector<bool> is_tainted = faults.tainted_values();
+    for (const ValueId output : state_.plan().program.outputs) {
+      if (is_tainted[output]) state_.values[output].reset();
+    }
+    remains.outputs = take_outputs();
+  }
+  if (launch().is_replay) state_.launch.inputs.clear();
+  return remains;
+}
+
+void Run::retire(bool is_followed) {
+  state_.record.seconds = std::chrono::duration<double>(Clock::now() - begun_at_).count();
+  if (!is_sealed_) return;
+  state_.faults.report_losses(is_followed);
+  const FailureRef& failure = state_.faults.failure();
+  if (failure) launch().tell_all(std::make_shared<Notice>(failure));
+  state_.launch.sections.clear();
+  for (const std::weak_ptr<DistributedBuffer>& output : promised_) {
+    if (const auto buffer = output.lock()) failure ? buffer->fail(failure) : buffer->mark_computed();
+  }
+}
+
+bool Run::sees_lost_device() const {
+  try {
+    for (int device = 0; device < state_.hardware->size(); ++device) state_.progress.lane(device).end.passed();
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+void Run::count(Stats& stats) const {
+  ++stats.graphs_run;
+  for (size_t device = 0; device < state_.tallies.size(); ++device) {
+    const Tally& tally = state_.tallies[device];
+    stats.devices[device].flops += tally.flops;
+    stats.devices[device].busy_seconds += tally.busy_seconds;
+    for (size_t from = 0; from < tally.bytes_from.size(); ++from)
+      stats.devices[from].bytes_sent += tally.bytes_from[from];
+    for (const int node : tally.unsplit) ++stats.unsplit_ops[state_.node(node).op.name()];
+  }
+}
+
+StepRecord Run::record() && {
+  StepRecord& record = state_.record;
+  const double queued = state_.seconds_at(bound_at_);
+  for (StepRecord::Span& span : record.spans) {
+    span = {span.begin - queued, span.end - queued};
+    record.seconds = std::max(record.seconds, span.end);
+  }
+  record.plan = {state_.program, &state_.plan()};
+  return std::move(record);
+}
+
+}  // namespace tutti

@@ -1,0 +1,101 @@
+// One execution of a plan: its life, from its launch's inputs to its outputs.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "runtime/exec/device_runner.h"
+#include "runtime/exec/run_watcher.h"
+#include "tutti/stats.h"
+
+namespace tutti {
+
+/// What becomes of a failed launch is for a `Recovery` to say, from the run's `remains`.
+///
+///   execute ── seal ─┬─ finish ── drain ─────────────────────────── retire     if runs overlap and nothing has failed
+///                    └─ drain ─── conclude ── finish or remains ─── retire     otherwise
+class Run {
+ public:
+  using Clock = Progress::Clock;
+
+  /// `program` is null for a launch that has been refused.
+  Run(std::shared_ptr<const Program> program, Launch launch, std::shared_ptr<Hardware> hardware);
+
+  /// Called by the worker of each of this machine's devices, once all earlier runs have finished. On an
+  /// accelerator it only queues the work.
+  void execute(int device);
+
+  /// In place of all that, one thread of any kind may do the work of a program that `runs_inline`.
+  void execute_alone();
+
+  /// Called once, when every worker is through. Says whether the run may be finished before it is drained. If so, its
+  /// checks have been judged, and whatever is queued on its devices from now on is safe behind it.
+  bool seal();
+
+  /// Whether what `execute` has queued is over, after waiting up to `seconds` for that. The run before it must have
+  /// been retired, at `previous_end`.
+  bool drain(double seconds, Clock::time_point previous_end);
+
+  /// Waits for the other machines, and finds out all that has failed.
+  void conclude();
+
+  /// After `drain`: the devices on which an allocation failed, if that is the run's failure and it can be planned
+  /// again.
+  std::vector<int> short_of_memory() const;
+
+  /// If its inputs are as they were, `give_back` may take the place of `finish`. It drops what has been computed, so
+  /// that the launch can be run again.
+  bool has_kept_inputs() const;
+  Launch give_back();
+
+  /// Makes the outputs ready. On a machine that serves rank 0, it also serves for a run that has failed.
+  void finish();
+
+  /// In place of `finish`, after `conclude`. The first run of a launch gives that up as well.
+  bool needs_recovery() const { return !launch().assignment && (state_.faults.has_failed() || launch().is_replay); }
+  Remains remains();
+  Launch take_launch() { return std::move(state_.launch); }
+
+  /// Tells the threads of a device's failure that came to light after `finish`, and then takes the outputs back. With
+  /// `is_followed`, a later run may be the one to blame.
+  void retire(bool is_followed);
+
+  /// Any thread may ask a sealed run whether one of the pool's devices has failed.
+  bool sees_lost_device() const;
+
+  /// These are for after `retire`.
+  void count(Stats& stats) const;
+  StepRecord record() &&;
+
+  bool was_skipped() const { return is_skipped_; }
+  const Program& program() const { return *state_.program; }
+  const Launch& launch() const { return state_.launch; }
+
+  /// Any thread may use these at any time.
+  FaultLog& faults() { return state_.faults; }
+  Progress& progress() { return state_.progress; }
+  RunWatcher& watcher() { return watcher_; }
+
+ private:
+  void bind();
+  std::vector<Parts> take_outputs();
+
+  RunState state_;
+  /// Null if it has no program.
+  std::unique_ptr<Communicator> communicator_;
+  std::unique_ptr<DeviceRunner> runner_;
+  RunWatcher watcher_;
+  std::once_flag bound_;
+  /// It has no program, or reads what an earlier error has left, so none of it runs.
+  bool is_skipped_ = false;
+  /// When its turn came, and when its devices were free for it.
+  Clock::time_point bound_at_ = state_.submitted_at;
+  Clock::time_point begun_at_ = state_.submitted_at;
+  std::vector<bool> is_drained_;
+  /// It was finished before it was drained, with these outputs.
+  bool is_sealed_ = false;
+  std::vector<std::weak_ptr<DistributedBuffer>> promised_;
+};
+
+}  // namespace tutti

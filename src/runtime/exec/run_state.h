@@ -1,0 +1,62 @@
+// What the parts of one run have in common.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "observe/step_record.h"
+#include "runtime/exec/fault_log.h"
+#include "runtime/exec/input_claims.h"
+#include "runtime/exec/value_table.h"
+
+namespace tutti {
+
+/// What one device has done, for the statistics. Only its worker writes it.
+struct alignas(64) Tally {
+  double flops = 0;
+  double busy_seconds = 0;
+  std::vector<int64_t> bytes_from;
+  /// The nodes that have no rule.
+  std::vector<int> unsplit;
+};
+
+struct RunState {
+  /// `planned` is null for a launch that has been refused.
+  RunState(std::shared_ptr<const Program> planned, Launch launched, std::shared_ptr<Hardware> devices);
+
+  const Plan& plan() const { return program->plan; }
+  const Node& node(int index) const { return plan().program.nodes[index]; }
+  const Cluster& cluster() const { return hardware->cluster(); }
+
+  /// Since the run was submitted.
+  double seconds_at(Progress::Clock::time_point time) const {
+    return std::chrono::duration<double>(time - submitted_at).count();
+  }
+
+  /// Judges the checks so far, and waits for their evidence if it must.
+  void settle_checks();
+
+  const std::shared_ptr<const Program> program;
+  Launch launch;
+  const std::shared_ptr<Hardware> hardware;
+  const Progress::Clock::time_point submitted_at = Progress::Clock::now();
+  ValueTable values;
+  InputClaims inputs;
+  Progress progress;
+  FaultLog faults;
+  Checks checks;
+  std::vector<Tally> tallies;
+  StepRecord record;
+};
+
+/// A worker machine's part in a run, in place of the launch's inputs and outputs.
+class Assignment {
+ public:
+  virtual ~Assignment() = default;
+
+  virtual void bind(RunState& run) = 0;
+  /// Keeps the outputs, and tells rank 0 what became of the run, even if it has failed.
+  virtual void hand_back(RunState& run) = 0;
+};
+
+}  // namespace tutti
