@@ -88,7 +88,7 @@ fuzz: build/fuzz/build.ninja ## run libFuzzer on the decoder of plans, under ASa
 test-ops: setup ## compare every sample of PyTorch's OpInfo database with the CPU
 	$(BIN)/python -m pytest tests/python/test_opinfo.py --all-samples $(ARGS)
 
-test-meshes: setup ## train every job on each of three meshes, and compare with the CPU
+test-meshes: setup ## train every job on each of four meshes, and compare with the CPU
 	$(BIN)/python -m pytest tests/python/test_meshes.py --all-meshes $(ARGS)
 
 test-programs: setup ## compare 10,000 random programs with the CPU

@@ -192,13 +192,15 @@ constexpr const char* kStrategies =
 
 DeviceMesh parse_mesh(const Given& given) {
   DeviceMesh mesh;
-  std::map<std::string, int*> axes{{"pipeline", &mesh.pipeline}, {"data", &mesh.data}, {"tensor", &mesh.tensor}};
+  std::map<std::string, int*> axes{
+      {"pipeline", &mesh.pipeline}, {"data", &mesh.data}, {"tensor", &mesh.tensor}, {"sequence", &mesh.sequence}};
   for (std::string name : entries_of(given.value())) {
     const int length = parse_number<int>(cut_at(name, '=').value_or("")).value_or(0);
     const auto axis = axes.extract(name);
     if (axis.empty() || length < 1 || length > kLongestAxis) given.refuse("is not valid", kStrategies);
     *axis.mapped() = length;
   }
+  if (mesh.tensor > 1 && mesh.sequence > 1) given.refuse("has both a tensor and a sequence axis", "only one of them");
   return mesh;
 }
 
@@ -240,8 +242,9 @@ std::string_view name_of(Strategy strategy) {
 std::string_view name_of(DeviceKind kind) { return std::array{"cpu", "cuda", "sim"}[static_cast<size_t>(kind)]; }
 
 void DeviceMesh::check_size(int devices) const {
-  if (pipeline * data * tensor == devices) return;
-  throw Error("the setting strategy (TUTTI_STRATEGY) is a mesh of " + std::to_string(pipeline * data * tensor) +
+  const int size = pipeline * data * tensor * sequence;
+  if (size == devices) return;
+  throw Error("the setting strategy (TUTTI_STRATEGY) is a mesh of " + std::to_string(size) +
               " devices, for a pool of " + std::to_string(devices) +
               ". The lengths of its axes must multiply to that.");
 }

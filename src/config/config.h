@@ -19,7 +19,9 @@ std::string_view name_of(Strategy strategy);
 struct DeviceMesh {
   int pipeline = 1;
   int data = 1;
+  /// These two are the mesh's inner axis, so one of them is 1.
   int tensor = 1;
+  int sequence = 1;
 
   /// Throws `Error` unless it has as many devices as the pool.
   void check_size(int devices) const;

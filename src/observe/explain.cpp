@@ -61,7 +61,7 @@ std::string alternatives(const Plan& plan, const Cluster& cluster) {
                            [](const Alternative& one) { return std::pair(one.missing_bytes, one.seconds); });
   std::set<std::tuple<ParallelConfig::Parallelism, int, int, bool>> kinds;
   std::erase_if(losers, [&](const Alternative& one) {
-    return !kinds.emplace(one.config.parallelism, one.config.stages, one.config.tensor_width, one.missing_bytes > 0)
+    return !kinds.emplace(one.config.parallelism, one.config.stages, one.config.inner_width, one.missing_bytes > 0)
                 .second ||
            kinds.size() > kMostAlternatives;
   });

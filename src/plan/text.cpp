@@ -63,7 +63,7 @@ std::string to_text(const Analysis& analysis, const DeviceMap& device_map) {
     for (int i = 0; i < op.micro_batches; ++i)
       out << (i > 0 ? " |" : "")
           << shards_text(std::span(*outer.shards).subspan(i * each, each), outer.split.has_value());
-    if (device_map.config.tensor_width > 1) out << " x" << shards_text(*inner.shards, inner.split.has_value());
+    if (device_map.config.inner_width > 1) out << " x" << shards_text(*inner.shards, inner.split.has_value());
     out << '\n';
   }
   return out.str();

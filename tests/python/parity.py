@@ -30,7 +30,7 @@ def devices(count):
     return f"{count}x{POOL.kind}"
 
 
-MESHES = ["data=2,tensor=2", "data=2,tensor=4", "pipeline=2,data=2,tensor=2"]
+MESHES = ["data=2,tensor=2", "data=2,tensor=4", "pipeline=2,data=2,tensor=2", "data=2,sequence=2"]
 
 
 def use_mesh(mesh, kind="sim"):

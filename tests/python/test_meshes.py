@@ -45,8 +45,9 @@ def test_a_job_gives_the_cpus_numbers(name, mesh, request):
         pytest.skip("needs --all-meshes")
     use_mesh(mesh)
     torch.testing.assert_close(train(name, "tutti"), on_one_cpu(name), rtol=1e-6, atol=1e-8)
-    assert tutti.stats()["strategy"] == "tensor"
-    assert min(shares()) > 0
+    if "tensor" in mesh:
+        assert tutti.stats()["strategy"] == "tensor"
+        assert min(shares()) > 0
 
 
 def train_layers(device, before_step=lambda index: None, rows=24, pin=None):
@@ -74,25 +75,24 @@ def test_uneven_shards_give_the_cpus_numbers(mesh, kind):
 
 @pytest.mark.parametrize("kind", ["sim", "cpu"])
 def test_a_model_goes_on_training_from_mesh_to_mesh(kind):
-    use_mesh(MESHES[-1], kind)
+    use_mesh(MESHES[2], kind)
     strategies = ["data=2,tensor=4", "data=4,tensor=2", "data", "pipeline=2,data=2,tensor=2", "tensor", "single"]
     assert_matches_cpu(lambda device: train_layers(device, lambda index: tutti.configure(strategy=strategies[index])))
 
 
-def test_auto_shards_the_positions_of_a_batch_with_fewer_samples_than_devices(monkeypatch):
+@pytest.mark.parametrize("mesh", ["sequence=3", "data=2,sequence=2", "pipeline=2,sequence=2"])
+def test_the_devices_of_a_sample_share_its_positions_and_heads(mesh):
     def train_attention(device):
-        layer = nn.TransformerEncoderLayer(32, 4, 32, dropout=0, batch_first=True).to(device)
-        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
-        losses = [
-            descend(layer(x.to(device), is_causal=False).square().mean(), optimizer)
-            for x in torch.randn(2, 2, 1024, 32)
-        ]
-        return losses, layer.state_dict()
+        layers = [nn.TransformerEncoderLayer(12, 6, 16, dropout=0, batch_first=True) for _ in range(2)]
+        model = nn.Sequential(*layers).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        losses = [descend(model(x.to(device)).sin().mean(), optimizer) for x in torch.randn(2, 2, 37, 12)]
+        return losses, model.state_dict()
 
-    monkeypatch.setenv("TUTTI_ASSUME", "cpu")
-    tutti.configure(devices="4xsim", strategy="auto")
+    use_mesh(mesh)
     assert_matches_cpu(train_attention)
-    assert "each sample over 2 devices" in tutti.explain().splitlines()[0]
+    assert "each sample over" in tutti.explain().splitlines()[0]
+    assert min(shares()) > 0
 
 
 @pytest.mark.parametrize("fault", ["zeros:1>0", "partial:0>1"])
@@ -116,7 +116,7 @@ def test_a_pinned_layer_stays_on_its_device(pin):
 
 def test_links_through_the_host_carry_every_collective(monkeypatch):
     monkeypatch.setenv("TUTTI_LINKS", "host")
-    use_mesh(MESHES[-1])
+    use_mesh(MESHES[2])
     assert_matches_cpu(train_layers)
 
 

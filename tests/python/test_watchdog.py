@@ -45,8 +45,8 @@ def test_a_stuck_op_is_named_and_its_link_is_not_blamed():
     x, y = settled(torch.eye(8), 1), settled(torch.eye(8), 0)
     # The second copy has its source, and only queues behind the first.
     reports = set()
-    # The link's trial takes three turns, which may come before the product's.
-    for nth in range(1, 5):
+    # The trial of each of the two links takes three turns, which may come before the matmul's.
+    for nth in range(1, 8):
         result = tutti.place(tutti.place(tutti.place(x @ x, 1) @ y, 0) @ x, 0)
         reports.add(stall_report(result, nth))
         assert torch.equal(result.cpu(), torch.eye(8))

@@ -24,7 +24,8 @@ class Batch {
       : ops_(std::move(ops)), pool_(pool), held_(pool.memory_tracker().bytes()) {
     key_.add(static_cast<int64_t>(config.strategy));
     for (const int length :
-         config.mesh ? std::array{config.mesh->pipeline, config.mesh->data, config.mesh->tensor} : std::array{0, 0, 0})
+         config.mesh ? std::array{config.mesh->pipeline, config.mesh->data, config.mesh->tensor, config.mesh->sequence}
+                     : std::array{0, 0, 0, 0})
       key_.add(length);
     key_.add(std::ssize(ops_));
     values_.reserve(2 * ops_.size());

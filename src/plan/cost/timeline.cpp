@@ -132,7 +132,7 @@ double Timeline::add_transfer(int n, double ready) {
 
 double Timeline::add_collective(int n, double ready) {
   const Node& node = plan_.program.nodes[n];
-  const Pulls& pulls = body_of<Pulls>(node);
+  const auto& pulls = body_of<Pulls>(node);
   const Speeds& speeds = cluster_.devices[node.device].speeds;
   const auto item = static_cast<double>(item_size(plan_.program.values[node.outputs.front()].dtype));
   Lane& lane = lanes_[node.device];

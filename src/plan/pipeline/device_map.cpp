@@ -48,7 +48,7 @@ Stages stages_of(const Problem& problem, const ParallelConfig& config, const std
   }
   Stages stages(config.stages);
   const int devices = problem.cluster.size();
-  const int width = config.tensor_width;
+  const int width = config.inner_width;
   for (int device = 0; device < devices; ++device)
     stages[device / width * config.stages / (devices / width)].push_back(device);
   return stages;
@@ -63,7 +63,7 @@ class Placer {
         graph_(analysis.graph),
         splits_(splits),
         table_(table),
-        width_(config.tensor_width),
+        width_(config.inner_width),
         replicates_(problem.cluster.replicates_small_ops()),
         of_devices_(proportions_of(problem, config, main_dtype(analysis))) {
     map_.config = config;

@@ -78,7 +78,7 @@ void ParameterGroups::find_lasting_values() {
   for (size_t i = 0; i < graph.inputs.size() && !map_.config.moves_inputs; ++i) {
     const int member = first_member_[graph.inputs[i]];
     if (member < 0 || problem_.inputs[i].sharding.on_host()) continue;
-    Placement home = on_mesh(problem_.inputs[i].sharding, map_.config.tensor_width).axes[kOuter];
+    Placement home = on_mesh(problem_.inputs[i].sharding, map_.config.inner_width).axes[kOuter];
     const auto within = [&](const Shard& shard) {
       return std::ranges::binary_search(rows_[map_.ops[member].stage], shard.device);
     };

@@ -19,7 +19,7 @@ Shardings::Shardings(const Problem& given, const Analysis& analysed, const Devic
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Problem::Input& input = problem.inputs[i];
     shardings_[inputs[i]] = table.view_of(
-        on_mesh(input.pin != kUnpinned ? Sharding::whole(input.pin) : input.sharding, device_map.config.tensor_width));
+        on_mesh(input.pin != kUnpinned ? Sharding::whole(input.pin) : input.sharding, device_map.config.inner_width));
   }
   follow_nodes();
 
@@ -156,7 +156,7 @@ bool Shardings::is_linear(int node, int axis) const {
 
 /// An input may have been left by a plan with another mesh.
 bool Shardings::is_on_mesh(const ShardingView& sharding) const {
-  const int width = device_map.config.tensor_width;
+  const int width = device_map.config.inner_width;
   return std::ranges::all_of(*sharding[kOuter].shards, [&](const Shard& row) { return row.device % width == 0; }) &&
          std::ranges::all_of(*sharding[kInner].shards, [&](const Shard& column) { return column.device < width; });
 }

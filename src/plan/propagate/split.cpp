@@ -64,7 +64,7 @@ class Splitter {
         config_(config),
         axis_(axis),
         // One device splits only to save memory, into as many shards as it takes.
-        devices_(axis == kInner ? config.tensor_width : std::max(problem.cluster.size() / config.tensor_width, 2)),
+        devices_(axis == kInner ? config.inner_width : std::max(problem.cluster.size() / config.inner_width, 2)),
         input_(graph_.values.size()),
         propagator_(analysis),
         roles_(graph_.nodes.size()) {
@@ -176,7 +176,7 @@ class Splitter {
     };
     for (const ValueId input : graph_.inputs) {
       if (!is_sharded(input)) continue;
-      const Placement placement = on_mesh(input_[input]->sharding, config_.tensor_width).axes[axis_];
+      const Placement placement = on_mesh(input_[input]->sharding, config_.inner_width).axes[axis_];
       if (placement.kind == Placement::Kind::kShard) shard({input, placement.shard_dim});
     }
     for (int node = 0; node < std::ssize(graph_.nodes); ++node) {
@@ -331,7 +331,7 @@ SplitCandidates rank_candidates(const Problem& problem, const Analysis& analysis
 ByAxis<Splits> choose_splits(const Problem& problem, const Analysis& analysis, const SplitCandidates& candidates,
                              const ParallelConfig& config) {
   Splitter outer(problem, analysis, config, kOuter);
-  if (config.tensor_width > 1) {
+  if (config.inner_width > 1) {
     Splitter inner(problem, analysis, config, kInner);
     inner.avoid(outer);
     const std::vector<SplitCandidate> batches =

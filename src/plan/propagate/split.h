@@ -39,7 +39,7 @@ struct Splits {
   explicit Splits(size_t nodes) : splits(nodes), roles(nodes) {}
 };
 
-/// Reads only the config's `parallelism`, `tensor_width`, `shards_positions` and `moves_inputs`.
+/// Reads only the config's `parallelism`, `inner_width`, `shards_positions` and `moves_inputs`.
 ByAxis<Splits> choose_splits(const Problem& problem, const Analysis& analysis, const SplitCandidates& candidates,
                              const ParallelConfig& config);
 

@@ -45,7 +45,7 @@ const SplitCandidates& CandidateFactory::candidates_of(Form& form) {
 }
 
 const ByAxis<Splits>& CandidateFactory::splits_of(Form& form, const ParallelConfig& config) {
-  const std::tuple key{config.parallelism, config.tensor_width, config.shards_positions, config.moves_inputs};
+  const std::tuple key{config.parallelism, config.inner_width, config.shards_positions, config.moves_inputs};
   if (const auto known = form.splits.find(key); known != form.splits.end()) return known->second;
   if (config.parallelism != ParallelConfig::Parallelism::kNothing)
     return form.splits.emplace(key, choose_splits(problem_, form.analysis, candidates_of(form), config)).first->second;

@@ -8,13 +8,13 @@ std::string mesh_text(const ParallelConfig& config, int devices) {
   if (config.parallelism == kWeights) return "tensor";
   if (config.parallelism == kEither) return "tensor where weights outweigh activations, and data elsewhere";
   if (config.stages == 0) return "single";
-  const int rows = devices / config.tensor_width;
+  const int rows = devices / config.inner_width;
   const bool is_even = rows > config.stages && rows % config.stages == 0;
   const std::string replicas = is_even ? " x " + std::to_string(rows / config.stages) + " replicas" : "";
   const std::string stages = std::to_string(config.stages) + " stages";
-  if (config.tensor_width == 1) return config.stages > 1 ? "pipeline of " + stages + replicas : "data";
+  if (config.inner_width == 1) return config.stages > 1 ? "pipeline of " + stages + replicas : "data";
   return (config.shards_positions ? "data, with each sample over " : "tensor over ") +
-         std::to_string(config.tensor_width) + " devices" + replicas + (config.stages > 1 ? " x " + stages : "");
+         std::to_string(config.inner_width) + " devices" + replicas + (config.stages > 1 ? " x " + stages : "");
 }
 
 }  // namespace

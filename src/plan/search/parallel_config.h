@@ -30,7 +30,7 @@ struct MemoryPolicy {
   auto operator<=>(const MemoryPolicy&) const = default;
 };
 
-/// The mesh is `stages` x replicas x `tensor_width`, and the replicas are as many as the pool has room for.
+/// The mesh is `stages` x replicas x `inner_width`, and the replicas are as many as the pool has room for.
 struct ParallelConfig {
   /// What the outer axis shards. With `kEither`, the weights where that moves less data, and the batch elsewhere.
   enum class Parallelism : uint8_t { kNothing, kBatch, kWeights, kEither };
@@ -42,7 +42,7 @@ struct ParallelConfig {
   int stages = 0;
   int micro_batches = 1;
   /// The length of the inner axis, which shards the weights. Above 1, the outer axis shards the batch.
-  int tensor_width = 1;
+  int inner_width = 1;
   MemoryPolicy memory{};
   /// The inner axis shards the positions of a sequence instead, and attention's heads. Weights are gathered along both.
   bool shards_positions = false;
@@ -55,7 +55,7 @@ struct ParallelConfig {
 
   /// Whether the devices along this axis of the mesh have different weights, rather than different samples.
   bool shards_weights(int axis) const {
-    return axis == 0 ? parallelism == Parallelism::kWeights : tensor_width > 1 && !shards_positions;
+    return axis == 0 ? parallelism == Parallelism::kWeights : inner_width > 1 && !shards_positions;
   }
 
   auto operator<=>(const ParallelConfig&) const = default;

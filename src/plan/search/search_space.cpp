@@ -61,8 +61,13 @@ void SearchSpace::add_mesh(const DeviceMesh& mesh) {
   mesh.check_size(cluster_.size());
   const int stages = std::min(mesh.pipeline, factory_.layers());
   if (mesh.tensor == cluster_.size()) return add({kWeights, 1});
-  if (stages == 1) return add({kBatch, 1, 1, mesh.tensor});
-  add_with_best_micro_batches({kBatch, stages, 2, mesh.tensor});
+  const ParallelConfig config{.parallelism = kBatch,
+                              .stages = stages,
+                              .micro_batches = stages > 1 ? 2 : 1,
+                              .inner_width = mesh.tensor * mesh.sequence,
+                              .shards_positions = mesh.sequence > 1};
+  if (stages == 1) return add(config);
+  add_with_best_micro_batches(config);
 }
 
 void SearchSpace::add_pipelines() {
@@ -112,7 +117,7 @@ void SearchSpace::add_positions() {
   if (working == 0) return;
   const int width = cluster_.size() / static_cast<int>(working);
   if (width > 1 && cluster_.size() % width == 0)
-    add({.parallelism = kBatch, .stages = 1, .tensor_width = width, .shards_positions = true});
+    add({.parallelism = kBatch, .stages = 1, .inner_width = width, .shards_positions = true});
 }
 
 void SearchSpace::add_split_configs(Strategy strategy) {

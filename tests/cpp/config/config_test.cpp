@@ -142,6 +142,7 @@ TEST_F(ConfigTest, AStrategyMayBeAMeshWithItsAxesInAnyOrder) {
   EXPECT_NO_THROW(mesh.check_size(8));
   EXPECT_THAT([&] { mesh.check_size(4); },
               testing::ThrowsMessage<Error>(HasSubstr("a mesh of 8 devices, for a pool of 4")));
+  EXPECT_THAT(refusal({.strategy = "tensor=2,sequence=2"}), HasSubstr("both a tensor and a sequence axis"));
   for (const char* value : {"data=0", "data=", "data=2,data=2", "data=2,tensor", "expert=2", "data=2x2", "data=99999"})
     EXPECT_THAT(refusal({.strategy = value}), HasSubstr("or a mesh such as")) << value;
 }

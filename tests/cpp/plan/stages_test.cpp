@@ -149,7 +149,7 @@ TEST(Stages, OfEveryKindOfConfigPassTheirVerifiers) {
                                   {kEither, 1},
                                   {kBatch, 1, 1, 2},
                                   {kBatch, 2, 2, 2}}) {
-      if (cluster.size() % config.tensor_width != 0) continue;
+      if (cluster.size() % config.inner_width != 0) continue;
       for (const MemoryPolicy::Level level : {kKeep, kReshard, kMinimal}) {
         config.memory = {level};
         config.recomputed = level == kMinimal ? ParallelConfig::kEighths : 0;
