@@ -61,6 +61,12 @@ def synchronize(device: _Device = None) -> None:
     _C.synchronize()
 
 
+def mem_get_info(device: _Device = None) -> tuple[int, int]:
+    """The pool's free and total bytes. Each tensor counts once, however many devices have a copy."""
+    total: int = sum(each["memory_bytes"] for each in _C.stats()["devices"])
+    return max(total - memory_allocated(), 0), total
+
+
 def manual_seed(seed: int) -> None:
     default_generator.manual_seed(seed)
 

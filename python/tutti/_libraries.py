@@ -1,9 +1,16 @@
-"""Adapts libraries that refuse every device they have not heard of. None of them is imported here."""
+"""Adapts libraries that refuse or overlook every device they have not heard of. None of them is imported here."""
 
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from functools import partial, wraps
 from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ._imports import when_imported
+
+_FLOAT32_VISION_OPS = ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
+_vision_rules = torch.library.Library("torchvision", "IMPL")  # type: ignore[no-untyped-call]
 
 
 def _admit_to_hub_kernels(module: ModuleType) -> None:
@@ -12,34 +19,87 @@ def _admit_to_hub_kernels(module: ModuleType) -> None:
     Once past the list of known devices, it finds none for tutti and keeps its PyTorch code.
     """
     validate = getattr(module, "_validate_device_type", None)
-    if validate is not None:
-        vars(module)["_validate_device_type"] = lambda device: None if device == "tutti" else validate(device)
+    if validate is None:
+        return
+    stock = module.kernelize
+
+    @wraps(stock)
+    def kernelize(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Its caller may go by a `device_map` that says "cuda".
+        if any(parameter.device.type == "tutti" for parameter in model.parameters()):
+            kwargs["device"] = "tutti"
+        return stock(model, *args, **kwargs)
+
+    vars(module).update(
+        kernelize=kernelize, _validate_device_type=lambda device: None if device == "tutti" else validate(device)
+    )
 
 
-_ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
-    "kernels.layer.kernelize": _admit_to_hub_kernels,
-    "kernels._internals.layer.kernelize": _admit_to_hub_kernels,
-}
+class _MovingToTutti:
+    """A safetensors file that is open on the CPU, or one of its slices. What is read from it goes to tutti."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __enter__(self) -> "_MovingToTutti":
+        self._inner.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._inner.__exit__(*exception)
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._inner, name)
+        return lambda *args, **kwargs: tree_map_only(
+            torch.Tensor, lambda read: read.to("tutti"), method(*args, **kwargs)
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._inner[index].to("tutti")
+
+    def get_slice(self, name: str) -> "_MovingToTutti":
+        return _MovingToTutti(self._inner.get_slice(name))
 
 
-class _AdaptingFinder:
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in _ADAPTERS else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
+def _admit_to_safetensors(module: ModuleType) -> None:
+    stock = module.safe_open
 
-        def execute_and_adapt(module: ModuleType) -> None:
-            execute(module)
-            _ADAPTERS[name](module)
+    class Opener(type):
+        """What stands in for the class is still one, since libraries name it in annotations and type checks."""
 
-        spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
-        return spec
+        def __call__(cls, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
+            if str(device).partition(":")[0] == "tutti":
+                return _MovingToTutti(stock(filename, framework, "cpu", **kwargs))
+            return stock(filename, framework, device, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, (stock, _MovingToTutti))
+
+    vars(module)["safe_open"] = Opener("safe_open", (), {"__doc__": stock.__doc__})
+
+
+def _in_float32(op: Any, *args: Any) -> Any:
+    """As torchvision has it on CUDA: the op runs in float32, and its results go back to its first operand's dtype."""
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+    def narrowed(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(args[0].dtype) if tensor.is_floating_point() else tensor
+
+    with torch.autocast("tutti", enabled=False):
+        return tree_map_only(torch.Tensor, narrowed, op(*tree_map_only(torch.Tensor, widened, args)))
+
+
+def _give_torchvision_its_autocast_rules(module: ModuleType) -> None:
+    for name in _FLOAT32_VISION_OPS:
+        if (op := getattr(torch.ops.torchvision, name, None)) is not None:
+            _vision_rules.impl(name, partial(_in_float32, op), "AutocastPrivateUse1", allow_override=True)  # type: ignore[no-untyped-call]
 
 
 def register() -> None:
-    for name, adapt in _ADAPTERS.items():
-        if name in sys.modules:
-            adapt(sys.modules[name])
-    sys.meta_path.insert(0, _AdaptingFinder())
+    for name in ("kernels.layer.kernelize", "kernels._internals.layer.kernelize"):
+        when_imported(name, _admit_to_hub_kernels)
+    for name in ("safetensors", "safetensors.torch"):
+        when_imported(name, _admit_to_safetensors)
+    when_imported("torchvision", _give_torchvision_its_autocast_rules)

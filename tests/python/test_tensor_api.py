@@ -1,6 +1,7 @@
 """Moving, copying, reading and printing tensors, and the calls that any accelerator answers."""
 
 import copy
+import gc
 import io
 
 import numpy as np
@@ -257,3 +258,11 @@ def test_a_tensor_cannot_reach_past_a_slice_or_begin_within_an_element():
         x.new_empty(0).set_(x.untyped_storage()[:8], 0, (3,))
     with pytest.raises(RuntimeError, match="middle of an element"):
         x.new_empty(0).set_(x.untyped_storage()[1:9])
+
+
+def test_the_accelerators_free_memory_is_the_pools_less_its_tensors():
+    gc.collect()
+    free, total = torch.accelerator.get_memory_info()
+    assert total == sum(device["memory_bytes"] for device in tutti.stats()["devices"])
+    x = torch.empty(1000, device="tutti")
+    assert torch.accelerator.get_memory_info(0) == (free - x.nbytes, total)

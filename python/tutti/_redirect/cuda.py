@@ -11,7 +11,6 @@ import tutti
 from .. import _C, _device_module
 from .callers import Caller, asks_for_caller, caller
 from .devices import index_of, pool_size, selected, translate, translate_type
-from .memory import capacity
 from .patching import Function, do_nothing, replace, replace_in_cuda
 
 
@@ -28,7 +27,7 @@ class _Properties:
 
     @property
     def total_memory(self) -> int:
-        return capacity()
+        return _device_module.mem_get_info()[1]
 
     @property
     def multi_processor_count(self) -> int:

@@ -6,11 +6,8 @@ import torch
 
 import tutti
 
+from .._device_module import mem_get_info
 from .patching import Function, do_nothing, replace_in_cuda
-
-
-def capacity() -> int:
-    return sum(device["memory_bytes"] for device in tutti.stats()["devices"])
 
 
 def _stats(device: Any = None) -> dict[str, Any]:
@@ -36,11 +33,6 @@ def _nested_stats(device: Any = None) -> dict[str, Any]:
     return nested
 
 
-def _free_and_total(device: Any = None) -> tuple[int, int]:
-    total = capacity()
-    return max(total - _allocated(), 0), total
-
-
 def _summary(device: Any = None, abbreviated: bool = False) -> str:
     lines = [f"tutti: tensors hold {_allocated() / 2**20:.1f} MiB, and held {_peak() / 2**20:.1f} MiB at most"]
     for each in tutti.stats()["devices"]:
@@ -61,7 +53,7 @@ _CALLS: dict[str, Function] = {
     **dict.fromkeys(("reset_accumulated_memory_stats", "ipc_collect", "set_per_process_memory_fraction"), do_nothing),
     "empty_cache": lambda: torch.accelerator.empty_cache(),
     "get_per_process_memory_fraction": lambda device=None: 1.0,
-    "mem_get_info": _free_and_total,
+    "mem_get_info": mem_get_info,
     "memory_stats": _stats,
     "memory_stats_as_nested_dict": _nested_stats,
     "memory_summary": _summary,
