@@ -48,9 +48,10 @@ class Classifier(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
 
 def trainer(epochs):
-    # The second leaves the number of devices to Lightning, which would start a process for each GPU that it saw.
+    # Lightning would start a process for each GPU: of those that the first names, and of all that the second sees.
     return lightning.Trainer(
-        accelerator="gpu" if on_gpu else "cpu", devices=1 if epochs == 1 else "auto", max_epochs=epochs,
+        accelerator="gpu" if on_gpu else "cpu", max_epochs=epochs,
+        **({"devices": 4, "strategy": "ddp", "sync_batchnorm": True} if on_gpu and epochs == 1 else {}),
         precision=precision if on_gpu or precision == "64" else "32", gradient_clip_val=1.0, default_root_dir=folder,
     )
 

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+import textwrap
+
 import pytest
 import torch
 
@@ -69,3 +74,19 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Writes the files that are given by keyword into a folder, and runs Python there."""
+
+    def run(*args, **files):
+        for name, source in files.items():
+            path = tmp_path / f"{name}.py"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(textwrap.dedent(source))
+        options = {"cwd": tmp_path, "env": os.environ | {"TUTTI_DEVICES": "3xcpu"}, "timeout": 200}
+        result = subprocess.run([sys.executable, *args], capture_output=True, text=True, check=False, **options)
+        return result.returncode, result.stdout, result.stderr
+
+    return run

@@ -1,10 +1,6 @@
 """`tutti run` starts a script as `python` does, which is the oracle here."""
 
-import os
 import signal
-import subprocess
-import sys
-import textwrap
 
 import pytest
 
@@ -13,22 +9,6 @@ from tutti._cli import main
 pytestmark = pytest.mark.own_pool
 
 TUTTI_RUN = ["-m", "tutti", "run"]
-
-
-@pytest.fixture
-def python(tmp_path):
-    """Writes the files that are given by keyword into a folder, and runs Python there."""
-
-    def run(*args, **files):
-        for name, source in files.items():
-            path = tmp_path / f"{name}.py"
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(textwrap.dedent(source))
-        options = {"cwd": tmp_path, "env": os.environ | {"TUTTI_DEVICES": "3xcpu"}, "timeout": 200}
-        result = subprocess.run([sys.executable, *args], capture_output=True, text=True, check=False, **options)
-        return result.returncode, result.stdout, result.stderr
-
-    return run
 
 
 DESCRIBE = """
@@ -121,26 +101,3 @@ def test_workers_see_cuda_as_the_script_does(python):
     """
     status, output, errors = python(*TUTTI_RUN, "train.py", train=source)
     assert (status, output) == (0, "[36.0, 90.0]\n"), errors
-
-
-def test_a_script_that_starts_a_process_group_is_told_what_to_remove(python):
-    source = """
-        import torch.multiprocessing as mp
-        from torch.distributed import init_process_group
-
-        def work(rank):
-            init_process_group("nccl", rank=rank, world_size=1)
-
-        if __name__ == "__main__":
-            try:
-                mp.spawn(work)
-            except mp.ProcessRaisedException as error:
-                print(error)
-            work(0)
-    """
-    status, output, errors = python(*TUTTI_RUN, "train.py", train=source)
-    assert status == 1
-    for text in (output, errors):
-        assert "tutti.Error: tutti: this script starts its own process group" in text
-        assert "DistributedDataParallel" in text
-    assert 'train.py", line 6, in work' in errors

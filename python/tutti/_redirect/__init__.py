@@ -21,3 +21,8 @@ def redirect_cuda() -> None:
     vars(torch.cuda)["_redirected_to_tutti"] = True
     for part in (tensors, legacy, checks, modules, data_parallel, cuda, memory, streams, amp, checkpoints, processes):
         part.install()
+    if torch.distributed.is_available():
+        from . import distributed, lightning  # which a PyTorch without it cannot import
+
+        distributed.install()
+        lightning.install()

@@ -19,7 +19,7 @@ from .patching import replace
 _HOST = -1  # as an `output_device`
 
 
-def _moved(tree: Any, device: torch.device | str) -> Any:
+def moved(tree: Any, device: torch.device | str) -> Any:
     kinds = (torch.Tensor, PackedSequence)  # the second keeps its batch sizes on the CPU
     return tree_map_only(kinds, lambda leaf: leaf.to(device), tree, is_leaf=lambda node: isinstance(node, kinds))
 
@@ -27,9 +27,9 @@ def _moved(tree: Any, device: torch.device | str) -> Any:
 def _call(module: nn.Module, args: Any, kwargs: Any, output_device: Any) -> Any:
     first = next(module.parameters(), None)
     if first is None or first.device == TUTTI:
-        args, kwargs = _moved((args, kwargs), TUTTI)
+        args, kwargs = moved((args, kwargs), TUTTI)
     output = module(*args, **kwargs)
-    return _moved(output, "cpu") if output_device == _HOST else output
+    return moved(output, "cpu") if output_device == _HOST else output
 
 
 def _init(

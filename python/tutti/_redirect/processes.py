@@ -1,14 +1,15 @@
-"""Carries the redirect into the script's child processes, and stops a script that would train in several."""
+"""Carries the redirect into the script's child processes, and starts one where it would start one for each rank."""
 
+import inspect
 import multiprocessing
-import sys
 from multiprocessing import spawn
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from .._errors import Error
 from .patching import Function, replace
+
+_SIZE_NAMES = ("world_size", "nprocs", "ngpus", "ngpus_per_node", "n_gpus", "num_gpus")
 
 
 class _RedirectOnArrival:
@@ -23,14 +24,25 @@ def _preparation_data(stock: Function) -> Function:
     return lambda name: stock(name) | {"tutti": _RedirectOnArrival()}
 
 
-def _refuse_process_group(*args: Any, **kwargs: Any) -> NoReturn:
-    raise Error(
-        "tutti: this script starts its own process group, but tutti drives all the devices from one process. Remove:\n"
-        "  - init_process_group and destroy_process_group, and collectives such as all_reduce and barrier\n"
-        "  - the DistributedDataParallel or FSDP wrapper, and DistributedSampler\n"
-        "  - mp.spawn, and torchrun's processes on one machine: call the training function once, as rank 0 of 1\n"
-        "Then multiply the batch size by the number of processes that there were, and start it with: tutti run SCRIPT"
-    )
+def _uses_process_group(function: Any) -> bool:
+    """By what its module has imported."""
+    signs = (torch.distributed, torch.distributed.init_process_group, torch.nn.parallel.DistributedDataParallel)
+    return any(value is sign for value in getattr(function, "__globals__", {}).values() for sign in signs)
+
+
+def _spawn(stock: Function) -> Function:
+    """Ranks that this cannot tell from other workers are all started, and all but the first leave when they join."""
+
+    def start(fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **kwargs: Any) -> Any:
+        names = list(inspect.signature(fn).parameters)[1:] if _uses_process_group(fn) else []
+        sizes = [
+            i for i, (name, arg) in enumerate(zip(names, args, strict=False)) if name in _SIZE_NAMES and arg == nprocs
+        ]
+        if sizes:
+            args, nprocs = tuple(1 if i in sizes else arg for i, arg in enumerate(args)), 1
+        return stock(fn, args, nprocs, *rest, **kwargs)
+
+    return start
 
 
 def install() -> None:
@@ -38,7 +50,5 @@ def install() -> None:
     # By default the fork server imports the script, which it would do before any redirect.
     multiprocessing.set_forkserver_preload(["tutti"])
     if torch.distributed.is_available():
-        replace(torch.distributed, "init_process_group", lambda stock: _refuse_process_group)
-        for name in ("torch.distributed.distributed_c10d", "torch.distributed.device_mesh"):
-            if hasattr(sys.modules.get(name), "init_process_group"):
-                vars(sys.modules[name])["init_process_group"] = _refuse_process_group
+        for name in ("spawn", "start_processes"):
+            replace(torch.multiprocessing, name, _spawn)
