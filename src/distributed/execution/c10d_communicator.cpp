@@ -30,29 +30,29 @@ class C10dCommunicator final : public PeerCommunicator {
 
   void start_run() override {
     PeerCommunicator::start_run();
-    across_machines(run_, [&] {
-      if (!run_.launch.assignment) requests_.send(*exchange_);
+    across_machines(state, [&] {
+      if (!state.launch.assignment) requests_.send(*exchange_);
       // In the order in which they are needed.
       for (const int message : routes_.messages) {
         const bool is_made =
-            run_.program->input_of[run_.node(message).inputs.front()] >= 0 || sender_of(message) == kHost;
+            state.program->input_of[state.node(message).inputs.front()] >= 0 || sender_of(message) == kHost;
         if (routes_.ways[message] == Way::kOut && is_made) send_message(message);
       }
     });
   }
 
   void finish_run() override {
-    across_machines(run_, [&] {
-      if (!run_.launch.assignment) requests_.merge_replies();
+    across_machines(state, [&] {
+      if (!state.launch.assignment) requests_.merge_replies();
       exchange_->finish();
     });
     exchange_.reset();
   }
 
   void begin(int device) override {
-    across_machines(run_, [&] {
+    across_machines(state, [&] {
       for (const int message : routes_.messages) {
-        if (run_.node(message).device != device || !plan_.config.memory.receives_ahead()) continue;
+        if (state.node(message).device != device || !plan_.config.memory.receives_ahead()) continue;
         if (exchange_->direct_way(message) == nullptr) exchange_->expect(message);
       }
       vote_if_due(device, 0);
@@ -61,39 +61,39 @@ class C10dCommunicator final : public PeerCommunicator {
   }
 
   void end(int device) override {
-    across_machines(run_, [&] {
+    across_machines(state, [&] {
       send_directly(device, static_cast<int>(plan_.steps.size()));
       for (const int message : routes_.messages) {
-        if (sender_of(message) == device) hardware_.device(device).await(run_.progress.events(message).done);
+        if (sender_of(message) == device) hardware_.device(device).await(state.progress.events(message).done);
       }
     });
   }
 
   void before_waits(int node) override {
-    across_machines(run_, [&] { send_directly(run_.node(node).device, node); });
+    across_machines(state, [&] { send_directly(state.node(node).device, node); });
   }
 
   /// These take the place of the step's waits for other machines' devices.
   void before_step(int index) override {
-    across_machines(run_, [&] {
-      const Node& node = run_.node(index);
+    across_machines(state, [&] {
+      const Node& node = state.node(index);
       for (const int other : plan_.steps[index].events) {
         const Way way = routes_.ways[other];
         // A plan that receives ahead has room for what has been sent to stay until the end.
         const bool may_stay = way == Way::kOut && node.op == OpKind::kRelease && plan_.config.memory.receives_ahead();
         if (way != Way::kNone && !may_stay) await_message(other, node.device);
       }
-      if (run_.inputs.overwrites_for_good(index) && exchange_->has_failed_elsewhere(index)) run_.faults.mark_failed();
+      if (state.inputs.overwrites_for_good(index) && exchange_->has_failed_elsewhere(index)) state.faults.mark_failed();
     });
   }
 
   void after_step(int node, int position) override {
-    across_machines(run_, [&] {
-      const int device = run_.node(node).device;
+    across_machines(state, [&] {
+      const int device = state.node(node).device;
       send_results(node);
       // A message that fails must do so before its machine votes on the commit.
       const std::vector<int>& nodes = plan_.device_nodes[device];
-      if (position + 1 == std::ssize(nodes) || run_.node(nodes[position + 1]).op == OpKind::kCommit)
+      if (position + 1 == std::ssize(nodes) || state.node(nodes[position + 1]).op == OpKind::kCommit)
         send_directly(device, static_cast<int>(plan_.steps.size()));
       vote_if_due(device, position + 1);
     });
@@ -101,25 +101,25 @@ class C10dCommunicator final : public PeerCommunicator {
 
   void receive(int node) override {
     if (routes_.ways[node] != Way::kIn) return PeerCommunicator::receive(node);
-    across_machines(run_, [&] { receive_message(node); });
+    across_machines(state, [&] { receive_message(node); });
   }
 
  private:
   int sender_of(int message) const { return plan_.steps[message].sender; }
-  const Type& type_of_message(int message) const { return plan_.program.values[run_.node(message).outputs.front()]; }
+  const Type& type_of_message(int message) const { return plan_.program.values[state.node(message).outputs.front()]; }
   at::Tensor zeros_for(int message) const { return empty_of(type_of_message(message), c10::GetCPUAllocator()).zero_(); }
 
   void vote_if_due(int device, int count) {
     exchange_->vote_if_due(device, count, [&] {
-      run_.settle_checks();
-      return run_.faults.has_failed();
+      state.settle_checks();
+      return state.faults.has_failed();
     });
   }
 
   /// Dense in its type's order, or undefined. Call it where the sender's memory is the current one.
   at::Tensor take_source(int message) {
     const Type& type = type_of_message(message);
-    const at::Tensor tensor = run_.values.use(run_.node(message).inputs.front());
+    const at::Tensor tensor = state.values.use(state.node(message).inputs.front());
     try {
       if (tensor.defined()) {
         TORCH_CHECK(tensor.numel() == type.numel() && tensor.nbytes() == static_cast<size_t>(type.bytes()),
@@ -127,9 +127,9 @@ class C10dCommunicator final : public PeerCommunicator {
         return in_order(tensor, type.order);
       }
     } catch (const std::exception& error) {
-      run_.faults.fail_at(message, error);
+      state.faults.fail_at(message, error);
     }
-    run_.faults.taint(message);
+    state.faults.taint(message);
     return {};
   }
 
@@ -160,30 +160,30 @@ class C10dCommunicator final : public PeerCommunicator {
       if (links == nullptr) continue;
       hardware_.process_group()->check();
       for (const int source : plan_.steps[message].events) {
-        if (run_.node(source).op == OpKind::kTransfer)
-          hardware_.device(device).await(run_.progress.events(source).done);
+        if (state.node(source).op == OpKind::kTransfer)
+          hardware_.device(device).await(state.progress.events(source).done);
       }
       at::Tensor tensor = take_source(message);
       if (!tensor.defined()) tensor = put(hardware_.device(device), zeros_for(message));
-      run_.progress.events(message).done = links->send(device, run_.node(message).device, tensor);
+      state.progress.events(message).done = links->send(device, state.node(message).device, tensor);
     }
   }
 
   void send_results(int index) {
-    const Node& node = run_.node(index);
+    const Node& node = state.node(index);
     for (const ValueId output : node.outputs) {
       if (output == kNoValue || routes_.sends[output].empty()) continue;
       // What is only passed on must have come first.
       if (routes_.ways[index] == Way::kIn) await_message(index, node.device);
-      if (node.op == OpKind::kTransfer) hardware_.device(node.device).await(run_.progress.events(index).done);
+      if (node.op == OpKind::kTransfer) hardware_.device(node.device).await(state.progress.events(index).done);
       for (const int message : routes_.sends[output]) send_message(message);
     }
   }
 
   void receive_message(int index) {
-    const Node& node = run_.node(index);
+    const Node& node = state.node(index);
     const int sender = sender_of(index);
-    if (sender != kHost) run_.tallies[node.device].bytes_from[sender] += type_of_message(index).bytes();
+    if (sender != kHost) state.tallies[node.device].bytes_from[sender] += type_of_message(index).bytes();
     const DirectLinks* links = exchange_->direct_way(index);
     hardware_.process_group()->check();
     Arrival arrival = links != nullptr ? links->receive(sender, node.device, type_of_message(index))
@@ -193,16 +193,16 @@ class C10dCommunicator final : public PeerCommunicator {
       try {
         arrival = upload(hardware_.device(node.device), arrival.tensor);
       } catch (const std::exception& error) {
-        return run_.faults.fail_at(index, error);
+        return state.faults.fail_at(index, error);
       }
     }
-    run_.progress.events(index) = {arrival.room, arrival.done};
-    run_.values.set(node.outputs.front(), std::move(arrival.tensor));
+    state.progress.events(index) = {arrival.room, arrival.done};
+    state.values.set(node.outputs.front(), std::move(arrival.tensor));
   }
 
   void await_message(int message, int device) {
-    const int receiver = run_.node(message).device;
-    std::atomic<int>& waits_for = run_.progress.lane(device).waits_for;
+    const int receiver = state.node(message).device;
+    std::atomic<int>& waits_for = state.progress.lane(device).waits_for;
     waits_for = hardware_.is_local(receiver) ? std::max(sender_of(message), 0) : receiver;
     exchange_->await(message);
     waits_for = -1;

@@ -2,6 +2,7 @@
 // values.
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <map>
 #include <span>
@@ -12,7 +13,7 @@
 namespace tutti {
 
 /// Thrown if the devices of a group turn out to need different nodes.
-struct UnlikeDevices {};
+struct UnlikeDevices : std::exception {};
 
 class PlanBuilder {
  public:

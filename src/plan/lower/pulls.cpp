@@ -150,6 +150,7 @@ class PullLowering {
     ValueId part = builder_.part(instruction_.operands.front(), sender);
     if (buffer.layout) {
       std::vector<ValueId> parts;
+      parts.reserve(instruction_.operands.size());
       for (const ValueId operand : instruction_.operands) parts.push_back(builder_.part(operand, sender));
       part = builder_.emit({.op = OpKind::kPack, .args = {{"body", buffer.layout}}, .work = Work::kMemoryBound},
                            std::move(parts), {builder_.type_of(part).dtype, {buffer.offsets.back()}}, sender);

@@ -17,8 +17,8 @@ class SharedMemoryCommunicator final : public Communicator {
  private:
   at::Tensor carry(int node, std::span<const at::Tensor> sources) override {
     const at::Tensor& source = sources.front();
-    if (const int sender = run_.plan().steps[node].sender; sender != kHost)
-      run_.tallies[run_.node(node).device].bytes_from[sender] += source.numel() * source.element_size();
+    if (const int sender = state.plan().steps[node].sender; sender != kHost)
+      state.tallies[state.node(node).device].bytes_from[sender] += source.numel() * source.element_size();
     return source;
   }
 };
@@ -27,16 +27,16 @@ class SharedMemoryCommunicator final : public Communicator {
 
 void Communicator::receive(int node) {
   c10::SmallVector<at::Tensor, 8> sources;
-  for (const ValueId input : run_.node(node).inputs) sources.push_back(run_.values.use(input));
+  for (const ValueId input : state.node(node).inputs) sources.push_back(state.values.use(input));
   if (!std::ranges::all_of(sources, &at::Tensor::defined)) return skip(node);
-  if (run_.faults.is_abandoned()) {
-    run_.faults.fail(Failure{kGivenUp});
+  if (state.faults.is_abandoned()) {
+    state.faults.fail(Failure{kGivenUp});
     return skip(node);
   }
   try {
-    run_.values.set(run_.node(node).outputs.front(), carry(node, {sources.data(), sources.size()}));
+    state.values.set(state.node(node).outputs.front(), carry(node, {sources.data(), sources.size()}));
   } catch (const std::exception& error) {
-    run_.faults.fail_at(node, error);
+    state.faults.fail_at(node, error);
   }
 }
 

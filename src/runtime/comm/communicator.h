@@ -22,7 +22,7 @@ struct StuckCopy {
 /// but `send` throws: what fails goes to the run's faults.
 class Communicator {
  public:
-  explicit Communicator(RunState& run) : run_(run) {}
+  explicit Communicator(RunState& run) : state(run) {}
   virtual ~Communicator() = default;
 
   /// Once the inputs are bound, and once this machine's devices are through.
@@ -52,7 +52,7 @@ class Communicator {
   /// In place of that, if a source was not computed.
   virtual void skip(int /*node*/) {}
 
-  RunState& run_;
+  RunState& state;
 };
 
 /// The one for the run's pool.

@@ -15,24 +15,24 @@ namespace tutti {
 PeerCommunicator::PeerCommunicator(RunState& run) : Communicator(run), trials_(run) {}
 
 void PeerCommunicator::start_run() {
-  const LocalLinks& links = *run_.program->local_links;
-  const auto is_staged = [&](int from, int to) { return run_.hardware->link(from, to).is_staged(); };
+  const LocalLinks& links = *state.program->local_links;
+  const auto is_staged = [&](int from, int to) { return state.hardware->link(from, to).is_staged(); };
   if (std::ranges::none_of(links.samples, [&](const LocalLinks::Sample& one) { return is_staged(one.from, one.to); }))
     return;
   for (const auto& [send, readers] : links.readers) {
-    const int from = run_.node(send).device;
+    const int from = state.node(send).device;
     if (std::ranges::any_of(readers.devices, [&](int to) { return is_staged(from, to); }))
       staged_[send].readers_left = static_cast<int>(readers.devices.size());
   }
 }
 
 void PeerCommunicator::send(int node, const at::Tensor& tensor) {
-  const auto readers = run_.program->local_links->readers.find(node);
-  if (readers == run_.program->local_links->readers.end()) return;
+  const auto readers = state.program->local_links->readers.find(node);
+  if (readers == state.program->local_links->readers.end()) return;
   trials_.note_sent(readers->second.samples, tensor);
   const auto staged = staged_.find(node);
   if (staged == staged_.end()) return;
-  const Device& own = run_.hardware->device(run_.node(node).device);
+  const Device& own = state.hardware->device(state.node(node).device);
   own.record_event().block(own.side_stream(SideStream::kDownload));
   staged->second.copy = download(own, tensor, own.side_stream(SideStream::kDownload));
 }
@@ -47,28 +47,28 @@ Arrival PeerCommunicator::take_staged(int send) {
 }
 
 SideStream PeerCommunicator::stream_for(int node) const {
-  const Node& own = run_.node(node);
+  const Node& own = state.node(node);
   return own.op == OpKind::kCollective && body_of<Pulls>(own).in_background ? SideStream::kBackgroundPull
                                                                             : SideStream::kPull;
 }
 
 at::Tensor PeerCommunicator::carry(int node, std::span<const at::Tensor> sources) {
-  const Node& own = run_.node(node);
-  const Device& device = run_.hardware->device(own.device);
-  const int sender = run_.plan().steps[node].sender;
+  const Node& own = state.node(node);
+  const Device& device = state.hardware->device(own.device);
+  const int sender = state.plan().steps[node].sender;
   const at::Tensor& first = sources.front();
   const bool is_transfer = own.op == OpKind::kTransfer;
-  if (is_transfer && (sender == kHost || !run_.hardware->device(sender).stream() || !device.stream())) {
-    const Arrival staged = sender == kHost ? Arrival{} : take_staged(run_.plan().steps[node].events.front());
+  if (is_transfer && (sender == kHost || !state.hardware->device(sender).stream() || !device.stream())) {
+    const Arrival staged = sender == kHost ? Arrival{} : take_staged(state.plan().steps[node].events.front());
     staged.done.wait();
     const Arrival arrival = upload(device, staged.tensor.defined() ? staged.tensor : first);
-    run_.progress.events(node) = {arrival.room, arrival.done};
-    if (sender != kHost) run_.tallies[own.device].bytes_from[sender] += first.numel() * first.element_size();
+    state.progress.events(node) = {arrival.room, arrival.done};
+    if (sender != kHost) state.tallies[own.device].bytes_from[sender] += first.numel() * first.element_size();
     return arrival.tensor;
   }
   at::Tensor result;
   try {
-    const Type& type = run_.plan().program.values[own.outputs.front()];
+    const Type& type = state.plan().program.values[own.outputs.front()];
     result = is_transfer ? empty_like_on(device, first)
                          : at::empty_strided(type.shape, dense_strides(type.shape, type.order),
                                              at::TensorOptions(device.place()).dtype(to_aten(type.dtype)));
@@ -83,10 +83,10 @@ at::Tensor PeerCommunicator::carry(int node, std::span<const at::Tensor> sources
 
 void PeerCommunicator::pull(int node, std::span<const at::Tensor> sources, std::span<const Pulls::Copy> copies,
                             const at::Tensor& result) {
-  const int to = run_.node(node).device;
-  const Device& device = run_.hardware->device(to);
+  const int to = state.node(node).device;
+  const Device& device = state.hardware->device(to);
   const c10::Stream stream = device.side_stream(stream_for(node));
-  Progress::Events& events = run_.progress.events(node);
+  Progress::Events& events = state.progress.events(node);
   events.room = device.record_event();
   events.room.block(stream);
   const c10::StreamGuard current(stream);
@@ -94,34 +94,34 @@ void PeerCommunicator::pull(int node, std::span<const at::Tensor> sources, std::
   c10::SmallVector<std::pair<int, at::Tensor>, 8> tails;
   for (size_t i = 0; i < copies.size(); ++i) {
     const auto [from, source, target, count] = copies[i];
-    const int send = run_.plan().steps[node].events[i];
+    const int send = state.plan().steps[node].events[i];
     if (count == 0) continue;
     TORCH_CHECK(sources[i].dtype() == result.dtype() && source + count <= sources[i].numel(), "its source is ",
                 to_text(type_of(sources[i])));
-    if (from != to) run_.tallies[to].bytes_from[from] += count * item;
-    if (const auto staged = staged_.find(send); staged != staged_.end() && run_.hardware->link(from, to).is_staged()) {
+    if (from != to) state.tallies[to].bytes_from[from] += count * item;
+    if (const auto staged = staged_.find(send); staged != staged_.end() && state.hardware->link(from, to).is_staged()) {
       staged->second.copy.done.block(stream);
       byte_range(result, target * item, count * item)
           .copy_(byte_range(staged->second.copy.tensor, source * item, count * item), true);
       continue;
     }
-    if (from != to) run_.progress.events(send).done.block(stream);
+    if (from != to) state.progress.events(send).done.block(stream);
     device.pull(result, target * item, sources[i], source * item, count * item, stream);
     if (const int sample = trials_.sample_of(node, from); sample >= 0)
       tails.emplace_back(sample, trials_.tail_received(sample, result, (target + count) * item));
   }
   events.done = Event::after(stream);
   for (const auto& [sample, tail] : tails) trials_.compare_tails(sample, tail, events.done);
-  for (const int send : run_.plan().steps[node].events) take_staged(send);
+  for (const int send : state.plan().steps[node].events) take_staged(send);
 }
 
 /// Some copies may have begun, and the senders take the node's event for the end of all that reads their tensors.
 void PeerCommunicator::skip(int node) {
-  const Device& device = run_.hardware->device(run_.node(node).device);
+  const Device& device = state.hardware->device(state.node(node).device);
   try {
-    for (const int send : run_.plan().steps[node].events) device.await(take_staged(send).done);
+    for (const int send : state.plan().steps[node].events) device.await(take_staged(send).done);
     if (device.stream()) device.await(Event::after(device.side_stream(stream_for(node))));
-    run_.progress.events(node).done = device.record_event();
+    state.progress.events(node).done = device.record_event();
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed copies nothing more
   }
 }

@@ -12,7 +12,7 @@ namespace tutti {
 class DeviceRunner {
  public:
   /// Both must outlive it.
-  DeviceRunner(RunState& run, Communicator& communicator) : run_(run), communicator_(communicator), committer_(run) {}
+  DeviceRunner(RunState& run, Communicator& communicator) : state(run), communicator(communicator), committer_(run) {}
   virtual ~DeviceRunner() = default;
 
   /// All the device's steps, on its worker.
@@ -28,8 +28,8 @@ class DeviceRunner {
   /// Whatever fails, it returns, so that no other worker waits for the step for ever.
   virtual void run_step(int device, int position) = 0;
 
-  RunState& run_;
-  Communicator& communicator_;
+  RunState& state;
+  Communicator& communicator;
 
  private:
   void run_kernel(int index, std::span<at::Tensor> inputs);
