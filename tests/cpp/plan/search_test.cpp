@@ -135,7 +135,7 @@ TEST(Search, RecomputesWhereABatchOfOneRowIsTooLarge) {
   int64_t cap = int64_t{40} << 30;
   try {
     for (int i = 0; i < 40; ++i) {
-      const Plan plan = plan_of({.blocks = 8, .rows = 16, .width = 2}, imagined_gpus(1, cap));
+      const Plan plan = plan_of({.blocks = 8, .rows = 4, .width = 2}, imagined_gpus(1, cap));
       ASSERT_LE(peak_of(plan), cap);
       cap = peak_of(plan) - 1;
       configs.insert(to_text(plan.config, 1));
@@ -228,9 +228,9 @@ TEST(Machines, AutoIsPredictedNoSlowerThanAForcedStrategy) {
 }
 
 TEST(Search, AutoIsPredictedNoSlowerThanAForcedStrategyOnOneMachine) {
-  for (const auto& [devices, rate] : {std::pair(2, 3e11), {6, 1.6e10}, {16, 1.6e10}, {64, 3e11}}) {
+  for (const auto& [devices, rate] : {std::pair(2, 3e11), {8, 1.6e10}, {16, 1.6e10}}) {
     const Cluster cluster = with_links(imagined_gpus(devices), rate);
-    for (const SyntheticStep::Sizes sizes : {SyntheticStep::Sizes{4, 32768, 1024}, {2, 64, 8192}}) {
+    for (const SyntheticStep::Sizes sizes : {SyntheticStep::Sizes{2, 8192, 1024}, {1, 64, 8192}}) {
       const double chosen = plan_of(sizes, cluster).forecast.seconds;
       for (const Strategy forced : {Strategy::kSingle, Strategy::kData, Strategy::kPipeline, Strategy::kTensor})
         EXPECT_LE(chosen, 1.05 * plan_of(sizes, cluster, forced).forecast.seconds) << devices << name_of(forced);

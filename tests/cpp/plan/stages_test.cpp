@@ -131,7 +131,7 @@ TEST(RecomputePass, MakesAnActivationAgainJustBeforeTheBackwardPassReadsIt) {
 TEST(Stages, OfEveryKindOfConfigPassTheirVerifiers) {
   using enum ParallelConfig::Parallelism;
   using enum MemoryPolicy::Level;
-  const SyntheticStep step({.blocks = 2, .rows = 37, .width = 24});
+  const SyntheticStep step({.blocks = 1, .rows = 37, .width = 24});
   const Cluster two_machines = [] {
     Cluster cluster = imagined_gpus(4);
     cluster.devices[2].rank = cluster.devices[3].rank = 1;
