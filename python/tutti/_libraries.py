@@ -18,10 +18,11 @@ def _admit_to_hub_kernels(module: ModuleType) -> None:
 
     Once past the list of known devices, it finds none for tutti and keeps its PyTorch code.
     """
-    validate = getattr(module, "_validate_device_type", None)
-    if validate is None:
+    validate, stock = getattr(module, "_validate_device_type", None), getattr(module, "kernelize", None)
+    if validate is not None:
+        vars(module)["_validate_device_type"] = lambda device: None if device == "tutti" else validate(device)
+    if stock is None:
         return
-    stock = module.kernelize
 
     @wraps(stock)
     def kernelize(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -30,9 +31,7 @@ def _admit_to_hub_kernels(module: ModuleType) -> None:
             kwargs["device"] = "tutti"
         return stock(model, *args, **kwargs)
 
-    vars(module).update(
-        kernelize=kernelize, _validate_device_type=lambda device: None if device == "tutti" else validate(device)
-    )
+    vars(module)["kernelize"] = kernelize
 
 
 class _MovingToTutti:

@@ -26,7 +26,7 @@ def register() -> None:
     backend_registration.rename_privateuse1_backend("tutti")
     torch._register_device_module("tutti", _device_module)
     backend_registration.generate_methods_for_privateuse1_backend()
-    torch.accelerator.get_memory_info = torch.accelerator.memory.get_memory_info = _device_module.mem_get_info  
+    torch.accelerator.get_memory_info = torch.accelerator.memory.get_memory_info = _device_module.mem_get_info
     _storage.register()
     _compile.register()
     _data_parallel.register()

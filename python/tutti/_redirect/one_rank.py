@@ -33,7 +33,7 @@ class OneRank(torch.distributed.ProcessGroup):
     """The methods have the names and the order of arguments of c10d's, some of which differ between versions."""
 
     def __init__(self, *unused: Any) -> None:
-        super().__init__(0, 1)  
+        super().__init__(0, 1)
 
     def getBackendName(self) -> str:
         return "tutti"
