@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+import tutti
+
 from . import _C
 
 _Device = torch.device | str | int | None
@@ -63,7 +65,7 @@ def synchronize(device: _Device = None) -> None:
 
 def mem_get_info(device: _Device = None) -> tuple[int, int]:
     """The pool's free and total bytes. Each tensor counts once, however many devices have a copy."""
-    total: int = sum(each["memory_bytes"] for each in _C.stats()["devices"])
+    total: int = sum(each["memory_bytes"] for each in tutti.stats()["devices"])
     return max(total - memory_allocated(), 0), total
 
 
