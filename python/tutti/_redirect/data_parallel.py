@@ -24,6 +24,13 @@ def moved(tree: Any, device: torch.device | str) -> Any:
     return tree_map_only(kinds, lambda leaf: leaf.to(device), tree, is_leaf=lambda node: isinstance(node, kinds))
 
 
+def send_to_pool(module: nn.Module, index: int | None) -> None:
+    """A module on the meta device stays there, for the script to materialize."""
+    if not any(parameter.is_meta for parameter in module.parameters()):
+        module.to(TUTTI)
+    note_sent(module, index)
+
+
 def _call(module: nn.Module, args: Any, kwargs: Any, output_device: Any) -> Any:
     first = next(module.parameters(), None)
     if first is None or first.device == TUTTI:
@@ -44,9 +51,7 @@ def _init(
         output_device = self.device_ids[0]
     self.output_device = _HOST if output_device == _HOST else index_of(output_device)
     # A script that was written on one GPU may count on this move, however many devices it sees now.
-    if not any(parameter.is_meta for parameter in module.parameters()):
-        module.to(TUTTI)
-    note_sent(module, self.device_ids[0] if len(self.device_ids) == 1 else None)
+    send_to_pool(module, self.device_ids[0] if len(self.device_ids) == 1 else None)
 
 
 def _forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:

@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from .._imports import when_imported
-from .data_parallel import moved
+from .data_parallel import moved, send_to_pool
 from .devices import TUTTI
-from .modules import note_sent, on_tutti
+from .modules import on_tutti
 from .patching import do_nothing, replace
 
 
@@ -61,9 +61,8 @@ class _MixedPrecision:
 
 
 def _take_to_pool(module: nn.Module, policy: Any) -> None:
-    if not any(parameter.is_meta for parameter in module.parameters()):
-        module.to(TUTTI)
-    note_sent(module, None)
+    send_to_pool(module, None)
+    module.register_forward_pre_hook(_move_inputs, with_kwargs=True)
     if (dtype := getattr(policy, "param_dtype", None)) in (torch.float16, torch.bfloat16):
         vars(module)["forward"] = _MixedPrecision(module.forward, dtype)
 
@@ -83,7 +82,7 @@ def _new_fsdp(cls: type, module: nn.Module, *args: Any, **kwargs: Any) -> nn.Mod
             initialize = kwargs.get("param_init_fn")
             initialize(part) if initialize else part.to_empty(device=TUTTI, recurse=False).reset_parameters()  # type: ignore[operator]
     _take_to_pool(module, kwargs.get("mixed_precision"))
-    module.register_forward_pre_hook(_move_inputs, with_kwargs=True)
+
     vars(module).update(no_sync=_no_context, clip_grad_norm_=partial(_clip_grad_norm, module))
     return module
 
@@ -95,7 +94,7 @@ def _adapt_fsdp(fsdp: ModuleType) -> None:
         modules: list[nn.Module] = module if isinstance(module, list) else [module]
         for each in modules:
             _take_to_pool(each, mp_policy)
-            each.register_forward_pre_hook(_move_inputs, with_kwargs=True)
+
             vars(each).update(idle)
         return module
 
