@@ -83,6 +83,7 @@ PYBIND11_MODULE(_C, m) {
   m.def(
       "place", [](const at::Tensor& tensor, std::optional<int> index) { return tutti::place(tensor, index); },
       py::call_guard<py::gil_scoped_release>());
+  m.def("register_rule", tutti::register_rule);
   m.def("explain", tutti::explain);
   m.def("report", [](const std::string& path) { tutti::report(path); });
   m.def("trace", [](const std::string& path) { tutti::trace(path); });

@@ -48,6 +48,16 @@ Pointer place(Pointer module, std::optional<int> index) {
   return module;
 }
 
+/// Says how another library's op splits, with a word for each dimension of its tensor arguments and of its results:
+///
+///   tutti::register_rule("mylib::rms_norm", "... d!, d -> ... d");
+///
+/// Dimensions with one word are split together, and `...` stands for leading ones. A word is never split if it is
+/// marked
+/// `!`, or if some result lacks it, unless `+` says that such results are sums over it. A later rule replaces an
+/// earlier.
+TUTTI_API void register_rule(const std::string& op, const std::string& rule);
+
 /// The plan of the last training step, as text. Waits for what has been launched.
 TUTTI_API std::string explain();
 

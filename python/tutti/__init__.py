@@ -12,6 +12,8 @@ from itertools import chain
 from typing import TypedDict, TypeVar, cast
 
 import torch
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
 
 from . import _compatibility  # noqa: F401 - before the extension is loaded
 
@@ -34,6 +36,7 @@ __all__ = [
     "explain",
     "place",
     "redirect_cuda",
+    "register_rule",
     "report",
     "reset_stats",
     "stats",
@@ -112,6 +115,26 @@ def place(target: _Placeable, index: int | None) -> _Placeable:
     for tensor in chain(target.to("tutti").parameters(), target.buffers()):
         _C.place(tensor, index)
     return target
+
+
+def register_rule(op: str | OpOverload | OpOverloadPacket | CustomOpDef, rule: str) -> None:
+    """Say how a custom op splits, with a word for each dimension of its tensor arguments and of its results.
+
+        tutti.register_rule("mylib::rms_norm", "... d!, d -> ... d")
+
+    Dimensions with one word are split together, and ``...`` stands for leading ones. A word is never split if it is
+    marked ``!``, or if some result lacks it, unless ``+`` says that such results are sums over it. A later rule
+    replaces an earlier one.
+    """
+    if isinstance(op, CustomOpDef):
+        op = op._qualname
+    elif isinstance(op, OpOverloadPacket):
+        op = op._qualified_op_name
+    elif isinstance(op, OpOverload):
+        op = op.name()
+    if not isinstance(op, str) or not isinstance(rule, str):
+        raise Error(f"tutti: register_rule() takes an op or its name, and a rule as text, not {op!r} and {rule!r}.")
+    _C.register_rule(op, rule)
 
 
 def explain() -> str:

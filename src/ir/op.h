@@ -61,6 +61,9 @@ class Op {
   /// The dispatcher's name, such as `aten::add.Tensor` or `tutti::slice`. Empty for a node that a pass has cleared.
   const std::string& name() const { return name_; }
 
+  /// It is ATen's or tutti's, and not another library's.
+  bool is_builtin() const { return name_.starts_with("aten::") || name_.starts_with("tutti::"); }
+
   bool operator==(const Op&) const = default;
   bool operator==(OpKind kind) const { return kind_ == kind; }
   bool operator==(const char* name) const { return name_ == name; }

@@ -87,6 +87,7 @@ std::string parameter_table(const StepRecord& step, const Cluster& cluster) {
   };
   std::vector<Place> places;
   for (const StepRecord::Parameter& parameter : step.parameters) {
+    if (!parameter.is_weight()) continue;
     const std::string where = to_text(step.plan->input_shardings[parameter.input], cluster);
     auto place = std::ranges::find(places, where, &Place::where);
     if (place == places.end()) place = places.insert(place, {where});

@@ -1,6 +1,8 @@
 #include "observe/journal.h"
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 namespace tutti {
@@ -9,6 +11,9 @@ namespace {
 /// The first step makes the optimizer's state and the second moves it, so each needs plans of its own.
 constexpr int64_t kSettlingSteps = 3;
 constexpr int64_t kSettlingLaunches = 64;
+/// A cost is worth a warning once it has taken this long, and this share of the time since the loop settled.
+constexpr double kNoticeableSeconds = 10;
+constexpr double kNoticeableShare = 0.2;
 
 }  // namespace
 
@@ -32,6 +37,8 @@ void Journal::launched(std::string_view why, Contents contents) {
   const std::scoped_lock lock(mutex_);
   History& history = state_.history;
   ++state_.launches;
+  if (!state_.settled_at && (history.steps > kSettlingSteps || state_.launches > kSettlingLaunches))
+    state_.settled_at = clock_();
   const auto cause = history.launches.find(why);
   ++(cause != history.launches.end() ? cause->second : history.launches[std::string(why)]);
 
@@ -68,9 +75,39 @@ void Journal::read_at(std::string (*line)()) {
 
 void Journal::planned(double seconds) {
   const std::scoped_lock lock(mutex_);
-  if (state_.history.steps <= kSettlingSteps && state_.launches <= kSettlingLaunches) return;
+  if (!state_.settled_at) return;
   ++state_.history.late_plans;
   state_.history.late_plan_seconds += seconds;
+}
+
+void Journal::fell_back(std::string_view op, double seconds) {
+  const std::scoped_lock lock(mutex_);
+  if (state_.settled_at) state_.host_seconds[std::string(op)] += seconds;
+}
+
+std::optional<std::string> Journal::take_advice() {
+  const std::scoped_lock lock(mutex_);
+  const auto share_of = [&](double seconds, bool& has_advised) -> std::optional<std::string> {
+    if (has_advised || seconds < kNoticeableSeconds || !state_.settled_at) return std::nullopt;
+    const double share = std::min(seconds / (clock_() - *state_.settled_at), 1.0);
+    has_advised = share > kNoticeableShare;
+    return has_advised ? std::optional(std::to_string(std::lround(100 * share)) + "% of the time") : std::nullopt;
+  };
+  if (const auto share = share_of(state_.history.late_plan_seconds, has_advised_on_plans_)) {
+    return "planning has taken " + *share + ", for " + std::to_string(state_.history.late_plans) +
+           " plans, because the steps keep differing in more than their sizes. Run the same ops in every step, or pad "
+           "the batches to a few shapes. TUTTI_DEBUG=1 says why each plan is made.";
+  }
+  double on_host = 0;
+  for (const auto& [op, seconds] : state_.host_seconds) on_host += seconds;
+  const auto share = share_of(on_host, has_advised_on_host_);
+  if (!share) return std::nullopt;
+  const std::string& op =
+      std::ranges::max_element(state_.host_seconds, {}, [](const auto& entry) { return entry.second; })->first;
+  return "ops that run whole on the host have taken " + *share + ", and " + op + " most of all. " +
+         (op.starts_with("aten::") || op.starts_with("tutti::")
+              ? "Do its work with other ops, or before the data goes to tutti."
+              : "Give it a fake kernel and a kernel for your devices, and say how it splits with tutti.register_rule.");
 }
 
 void Journal::run_finished(bool trained) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -45,10 +46,15 @@ class Journal {
   /// After a read. `line` is called, with no lock held, only if that read has launched part of a step.
   void read_at(std::string (*line)());
   void planned(double seconds);
+  /// The op has run on the host, while the devices waited.
+  void fell_back(std::string_view op, double seconds);
   void run_finished(bool trained);
 
   void reset();
   History history() const;
+
+  /// What to tell the user if planning or ops on the host take over a fifth of the time. It says each once at most.
+  std::optional<std::string> take_advice();
 
  private:
   /// A read is early only if the step goes on, and a pause is a wait for data only if a step follows it.
@@ -62,6 +68,9 @@ class Journal {
     int64_t launches = 0;
     double pause_seconds = 0;
     double began = 0;
+    /// When the loop should have settled.
+    std::optional<double> settled_at{};
+    std::map<std::string, double, std::less<>> host_seconds{};
   };
 
   double (*clock_)();
@@ -69,6 +78,8 @@ class Journal {
   std::atomic<bool> in_step_ = false;
   mutable std::mutex mutex_;
   State state_;
+  bool has_advised_on_plans_ = false;
+  bool has_advised_on_host_ = false;
 };
 
 /// The process's, which is reset with the stats.

@@ -24,6 +24,10 @@ struct StepRecord {
     const void* storage = nullptr;
     /// Empty if it is not known.
     std::string name{};
+    /// It is taken for a weight even without a name. A frozen one is known only by its name.
+    bool is_trained = true;
+
+    bool is_weight() const { return is_trained || !name.empty(); }
   };
 
   std::shared_ptr<const Plan> plan;

@@ -135,6 +135,13 @@ struct DeviceGroups {
 /// For each device of a group, the arguments in which its node differs from the leader's.
 using Variation = std::vector<std::vector<Arg>>;
 
+/// The ranges into which a plan divides some dimension.
+struct Partition {
+  Shards shards;
+  /// As `divide` takes them.
+  std::vector<double> proportions;
+};
+
 /// One input or output of a plan's program.
 struct Part {
   /// Which of the problem's it is a part of.
@@ -162,6 +169,8 @@ struct Plan {
   std::vector<Sharding> output_shardings;
   /// For each of the problem's inputs, whether it is sharded and some device needs it whole.
   std::vector<bool> gathered;
+  /// Each once.
+  std::vector<Partition> partitions;
   /// One for each node.
   std::vector<Step> steps;
   /// For each device, its nodes in order.

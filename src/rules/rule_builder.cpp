@@ -96,6 +96,11 @@ void RuleBuilder::addend(Tensor tensor) {
   if (index_of(tensor) >= 0) signature_.addend = index_of(tensor);
 }
 
+void RuleBuilder::table(Tensor tensor, const Dims& touched) {
+  signature_.table = index_of(tensor);
+  signature_.flops = std::max(numel_of(touched), 1.0);
+}
+
 void RuleBuilder::compute_bound_flops(double count, Work work) {
   signature_.flops = count;
   signature_.work = work;

@@ -61,6 +61,7 @@ class RuleBuilder : public CallView {
 
   /// See `Signature`.
   void addend(Tensor tensor);
+  void table(Tensor tensor, const Dims& touched);
   void linear() { signature_.linear = true; }
 
   /// The default is one operation for each element of the largest operand or result.

@@ -53,6 +53,8 @@ struct Signature {
   std::vector<SizeArg> size_args;
   /// An input, such as a bias, that only one of several partial sums may include. The others get zeros.
   std::optional<int> addend;
+  /// An input of which the op reads or replaces only `flops` elements, as a lookup does of its table.
+  std::optional<int> table{};
   double flops = 0;
   Work work = Work::kMemoryBound;
   /// Partial sums of all its operands give partial sums of its result.

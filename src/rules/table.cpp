@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "rules/custom.h"
 #include "rules/families.h"
 
 namespace tutti {
@@ -71,7 +72,8 @@ const RuleTable& rule_table() {
 const Rule* find_rule(const std::string& op) {
   const auto& rules = rule_table().rules();
   const auto found = rules.find(op);
-  return found == rules.end() ? nullptr : &found->second;
+  if (found != rules.end()) return &found->second;
+  return op.starts_with("aten::") || op.starts_with("tutti::") ? nullptr : find_custom_rule(op);
 }
 
 bool may_fail_on_data(const Node& node) {

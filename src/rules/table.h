@@ -58,6 +58,8 @@ struct Rule {
   bool in_place = false;
   /// Its rewrite fuses with the ops around it, and so is the faster even where nothing is split.
   bool rewrite_fuses = false;
+  /// It reads only as many elements of its first operand as it makes.
+  bool is_lookup = false;
   /// It needs a temporary as large as its first operand.
   bool needs_scratch = false;
   WideSums wide_sums = WideSums::kFromCopies;
@@ -79,7 +81,7 @@ class RuleTable {
 
 const RuleTable& rule_table();
 
-/// Null if the op has no rule.
+/// Null if the op has no rule, here or from `add_custom_rule`.
 const Rule* find_rule(const std::string& op);
 
 /// Whether a planned node may fail on the values that it is given. Of an op without a rule, nothing is known.

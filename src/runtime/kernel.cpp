@@ -7,12 +7,14 @@
 
 #include "devices/cpu_kernels.h"
 #include "devices/link.h"
+#include "plan/optimize/indexed_writes.h"
 #include "rules/table.h"
 #include "runtime/boxed.h"
 #include "runtime/comm/bucket_kernels.h"
 #include "runtime/cpu/lowering.h"
 #include "runtime/generated/generated_kernel.h"
 #include "runtime/gpu/lowering.h"
+#include "runtime/indexed_write.h"
 #include "runtime/tensors.h"
 
 namespace tutti {
@@ -139,6 +141,12 @@ Kernel stock_kernel(const Graph& program, const Node& node) {
   };
 }
 
+bool keeps_sizes(const Node& node) {
+  constexpr std::array kKinds{OpKind::kFull,      OpKind::kFused, OpKind::kChain,
+                              OpKind::kGenerated, OpKind::kPack,  OpKind::kUnpack};
+  return std::ranges::count(kKinds, node.op) > 0;
+}
+
 Kernel kernel_for(const Graph& program, const Node& node, const Cluster& cluster) {
   switch (node.op.kind()) {
     case OpKind::kTransfer:
@@ -184,6 +192,7 @@ Kernel kernel_for(const Graph& program, const Node& node, const Cluster& cluster
     case OpKind::kGuard:
       break;
   }
+  if (writes_in_place(node)) return indexed_write_kernel(program, node);
   return cluster.devices[node.device].accelerator ? accelerator_kernel(program, node)
                                                   : cpu_kernel(program, node, cluster);
 }

@@ -58,6 +58,9 @@ using Kernel = std::function<void(const Frame&)>;
 /// Empty for a copy, a release or a commit, which the run does itself.
 Kernel kernel_for(const Graph& program, const Node& node, const Cluster& cluster);
 
+/// Whether its kernel keeps something that follows from its tensors' sizes. Others look at those when they run.
+bool keeps_sizes(const Node& node);
+
 /// The node's op by way of the dispatcher, on whichever device its operands are. It throws unless the results have
 /// their recorded types. Operands are first brought into their recorded order, unless it or its rule says
 /// `any_strides`.

@@ -22,6 +22,17 @@ constexpr size_t kFewestCachedPlans = 16;
 /// The plan that replaces one which ran out of memory is smaller by this share of what the device held, if it can be.
 constexpr int64_t kRetreatShare = 16;
 
+size_t capacity_for(const Cluster& cluster) { return kCachedNodesPerDevice * cluster.size(); }
+
+size_t weight_of(const Program& program, const Cluster& cluster) {
+  const size_t capacity = capacity_for(cluster);
+  return std::clamp(program.plan.program.nodes.size(), capacity / kMostCachedPlans, capacity / kFewestCachedPlans);
+}
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
 int64_t peak_on(const Program& program, int device) { return program.plan.forecast.devices[device].peak_bytes; }
 
 StageObserver stage_printer() {
@@ -40,7 +51,10 @@ void Planned::count(Stats& stats) const {
 }
 
 PlanCache::PlanCache(Cluster cluster)
-    : cluster_(std::move(cluster)), programs_(kCachedNodesPerDevice * cluster_.size()), headroom_(cluster_.size()) {}
+    : cluster_(std::move(cluster)),
+      programs_(capacity_for(cluster_)),
+      families_(capacity_for(cluster_)),
+      headroom_(cluster_.size()) {}
 
 std::vector<int64_t> PlanCache::with_headroom(std::span<const int64_t> held) const {
   std::vector<int64_t> reserved = headroom_;
@@ -49,42 +63,56 @@ std::vector<int64_t> PlanCache::with_headroom(std::span<const int64_t> held) con
 }
 
 Planned PlanCache::build(const std::shared_ptr<PlanRequest>& request, std::span<const int64_t> reserved,
-                         const char* why) {
+                         const char* why, std::optional<ParallelConfig> config) {
   const auto start = std::chrono::steady_clock::now();
   request->problem.held.assign(reserved.begin(), reserved.end());
-  const int64_t searches_before = planner_.searches();
-  Plan plan = planner_.plan(request->problem, request->debug >= 3 ? stage_printer() : StageObserver());
-  auto program = std::make_shared<const Program>(std::move(plan), cluster_, 0, request);
+  const StageObserver observer = request->debug >= 3 ? stage_printer() : StageObserver();
+  std::optional<Plan> plan = config ? planner_.plan_with(request->problem, *config, observer) : std::nullopt;
+  const bool searched = !plan;
+  if (searched) plan = planner_.plan(request->problem, observer);
+  auto program = std::make_shared<const Program>(std::move(*plan), cluster_, 0, request);
   // A worker that refused it would end the pool, whereas this fails only the one step.
   if (cluster_.ranks() > 1) wire::validate(program->plan, cluster_);
-  const bool searched = planner_.searches() > searches_before;
-  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const double seconds = seconds_since(start);
   journal().planned(seconds);
   if (request->debug >= 1) {
-    std::cerr << "tutti: new plan for " << request->problem.graph.nodes.size() << " nodes, because "
-              << (searched ? "no graph so far had this structure" : why) << '\n'
+    std::cerr << "tutti: new plan for " << request->problem.graph.nodes.size() << " nodes, because " << why << '\n'
               << explain(program->plan, cluster_) << to_text(program->plan.program);
   }
   return {.program = std::move(program), .is_new = true, .searched = searched, .seconds = seconds};
 }
 
+Planned PlanCache::resize(PlanFamily& family, const Key& key, const Outline& outline,
+                          std::span<const int64_t> reserved) {
+  const auto start = std::chrono::steady_clock::now();
+  std::shared_ptr<const Program> program =
+      family.resized(key, outline, reserved, [&](const Program& each) { return fits(cluster_, each.plan, reserved); });
+  if (program && cluster_.ranks() > 1) wire::validate(program->plan, cluster_);
+  return {.program = std::move(program), .seconds = seconds_since(start)};
+}
+
 void PlanCache::keep(const Key& key, const std::shared_ptr<const Program>& program, std::span<const int64_t> held) {
-  const size_t capacity = kCachedNodesPerDevice * cluster_.size();
   programs_.erase(key);
-  programs_.insert(
-      key, {program, !fits(cluster_, program->plan, with_headroom(held))},
-      std::clamp(program->plan.program.nodes.size(), capacity / kMostCachedPlans, capacity / kFewestCachedPlans));
+  programs_.insert(key, {program, !fits(cluster_, program->plan, with_headroom(held))}, weight_of(*program, cluster_));
 }
 
 Planned PlanCache::program_for(const Key& key, const Config& config, std::span<const int64_t> held,
+                               c10::function_ref<Outline()> outline,
                                c10::function_ref<std::shared_ptr<PlanRequest>()> describe) {
   const std::scoped_lock lock(mutex_);
   const std::vector<int64_t> reserved = with_headroom(held);
   const Entry* cached = programs_.find(key);
   if (cached != nullptr && fits(cluster_, cached->program->plan, cached->is_tight ? held : std::span(reserved)))
     return {cached->program};
-  const char* why =
-      cached != nullptr ? "the last one no longer fits" : "no graph so far had these shapes and shardings";
+  Outline sizes = outline();
+  const auto* known = families_.find(sizes.structure);
+  const std::shared_ptr<PlanFamily> family = known != nullptr ? *known : std::make_shared<PlanFamily>();
+  if (Planned resized = resize(*family, key, sizes, reserved); resized.program) return resized;
+  const std::optional<ParallelConfig> near = cached == nullptr ? family->config_for(sizes) : std::nullopt;
+  const char* why = cached != nullptr  ? "the last one no longer fits"
+                    : known == nullptr ? "no graph so far had this structure"
+                    : near             ? "no plan so far takes these sizes"
+                                       : "its sizes are far from those so far";
 
   const std::shared_ptr<PlanRequest> request = describe();
   request->key = key;
@@ -94,12 +122,14 @@ Planned PlanCache::program_for(const Key& key, const Config& config, std::span<c
   request->problem.mesh = config.mesh;
   Planned planned;
   try {
-    planned = build(request, reserved, why);
+    planned = build(request, reserved, why, near);
   } catch (const OutOfMemoryError&) {
     if (std::ranges::max(headroom_) == 0) throw;
     planned = build(request, held, why);
   }
   keep(key, planned.program, held);
+  families_.insert(sizes.structure, family, weight_of(*planned.program, cluster_));
+  family->add(planned.program, std::move(sizes), planned.searched);
   return planned;
 }
 
@@ -136,6 +166,7 @@ Planned PlanCache::smaller_than(const Program& failed, std::span<const int64_t> 
         if (wanted <= cluster_.devices[device].memory / 2) headroom_[device] = std::max(headroom_[device], wanted);
       }
       keep(request->key, planned.program, held);
+      families_ = LruCache<std::shared_ptr<PlanFamily>>(capacity_for(cluster_));
       return planned;
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the run reports why it failed
     }

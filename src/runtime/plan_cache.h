@@ -10,7 +10,7 @@
 
 #include "ir/key.h"
 #include "plan/search/planner.h"
-#include "runtime/exec/program.h"
+#include "runtime/plan_family.h"
 #include "tutti/stats.h"
 
 namespace tutti {
@@ -19,6 +19,7 @@ namespace tutti {
 struct Planned {
   std::shared_ptr<const Program> program{};
   bool is_new = false;
+  /// Its parallel config was chosen for it.
   bool searched = false;
   double seconds = 0;
 
@@ -35,7 +36,7 @@ class PlanCache {
 
   /// See `Pool::program_for`.
   Planned program_for(const Key& key, const Config& config, std::span<const int64_t> held,
-                      c10::function_ref<std::shared_ptr<PlanRequest>()> describe);
+                      c10::function_ref<Outline()> outline, c10::function_ref<std::shared_ptr<PlanRequest>()> describe);
 
   /// A program that is not cached. Throws if there is none.
   std::shared_ptr<const Program> plan_once(const std::shared_ptr<PlanRequest>& request, std::span<const int64_t> held);
@@ -52,13 +53,16 @@ class PlanCache {
   };
 
   std::vector<int64_t> with_headroom(std::span<const int64_t> held) const;
-  Planned build(const std::shared_ptr<PlanRequest>& request, std::span<const int64_t> reserved, const char* why);
+  Planned build(const std::shared_ptr<PlanRequest>& request, std::span<const int64_t> reserved, const char* why,
+                std::optional<ParallelConfig> config = std::nullopt);
+  Planned resize(PlanFamily& family, const Key& key, const Outline& outline, std::span<const int64_t> reserved);
   void keep(const Key& key, const std::shared_ptr<const Program>& program, std::span<const int64_t> held);
 
   const Cluster cluster_;
   std::mutex mutex_;
   Planner planner_;
   LruCache<Entry> programs_;
+  LruCache<std::shared_ptr<PlanFamily>> families_;
   std::vector<int64_t> headroom_;
 };
 

@@ -104,10 +104,11 @@ Pool::Pool(std::shared_ptr<Hardware> hardware)
       executor_(hardware_, plans_) {}
 
 std::shared_ptr<const Program> Pool::program_for(const Key& key, const Config& config, std::span<const int64_t> held,
+                                                 c10::function_ref<Outline()> outline,
                                                  c10::function_ref<std::shared_ptr<PlanRequest>()> describe) {
   staging_.note_launch();
-  const Planned planned = plans_->program_for(key, config, held, describe);
-  if (planned.is_new) executor_.change_stats([&](Stats& stats) { planned.count(stats); });
+  const Planned planned = plans_->program_for(key, config, held, outline, describe);
+  if (planned.seconds > 0) executor_.change_stats([&](Stats& stats) { planned.count(stats); });
   return planned.program;
 }
 
@@ -158,6 +159,8 @@ void Pool::evacuate(double timeout, bool stuck) {
   }
 }
 
-at::Tensor read_whole(DistributedBuffer& buffer, double timeout) { return buffer.whole(wait_at_most(timeout)); }
+DistributedBuffer::Stretch read_stretch(DistributedBuffer& buffer, int64_t begin, int64_t end, double timeout) {
+  return buffer.stretch(begin, end, wait_at_most(timeout));
+}
 
 }  // namespace tutti

@@ -41,9 +41,11 @@ class Pool {
   MemoryTracker& memory_tracker() const { return *memory_tracker_; }
   Staging& staging() { return staging_; }
 
-  /// The cached program for `key`, if that fits beside the bytes `held` on each device, or else a new one for the
-  /// problem and lineage that `describe` returns. The key must tell apart all that differ. Each launch calls it once.
+  /// A program that fits beside the bytes `held` on each device: the cached one for `key`, or else one with the same
+  /// outline and new sizes, or else a new one for the problem and lineage that `describe` returns. The key must tell
+  /// apart all that differ. Each launch calls it once.
   std::shared_ptr<const Program> program_for(const Key& key, const Config& config, std::span<const int64_t> held,
+                                             c10::function_ref<Outline()> outline,
                                              c10::function_ref<std::shared_ptr<PlanRequest>()> describe);
 
   /// Runs `work` on the calling thread with plain dispatch. Where memory is shared, the tensors that it makes count as
@@ -67,7 +69,7 @@ class Pool {
   Executor executor_;
 };
 
-/// The whole of a value on the host, as `DistributedBuffer::whole` gives it, for a user's thread.
-at::Tensor read_whole(DistributedBuffer& buffer, double timeout);
+/// `DistributedBuffer::stretch` for a user's thread.
+DistributedBuffer::Stretch read_stretch(DistributedBuffer& buffer, int64_t begin, int64_t end, double timeout);
 
 }  // namespace tutti

@@ -11,6 +11,7 @@
 
 #include "backend/trace/value.h"
 #include "distributed/transport/workers.h"
+#include "runtime/custom_kernel.h"
 #include "runtime/host.h"
 
 namespace tutti {
@@ -28,6 +29,8 @@ Context& Context::get() {
         "a forked process cannot use its parent's pool. Keep the tensors of DataLoader workers on the CPU, or start "
         "processes with the 'spawn' method.");
   }
+  if (in_custom_kernel())
+    throw Error("a custom op's kernel cannot use a tensor that is on tutti. Pass that tensor as an argument.");
   static auto* const context = new Context;
   return *context;
 }

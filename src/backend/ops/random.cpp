@@ -7,6 +7,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones_like.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
@@ -15,6 +16,7 @@
 #include <numbers>
 
 #include "backend/device/generator.h"
+#include "backend/ops/checked.h"
 #include "backend/ops/factories.h"
 #include "backend/ops/transfer.h"
 #include "backend/trace/dispatch.h"
@@ -47,14 +49,6 @@ Tensor& by_parts(Tensor& self, c10::function_ref<void(const Tensor&)> fill) {
   fill(real);
   fill(imaginary);
   return self.copy_(at::complex(real, imaginary));
-}
-
-/// `parameters`, or a failure with this message unless all lie between 0 and `most`.
-Tensor checked(const Tensor& parameters, double most, const char* message) {
-  static const c10::OperatorHandle op = find_op("tutti::checked");
-  torch::jit::Stack stack{parameters.to(at::kPrivateUse1), most, message};
-  dispatch(op, &stack);
-  return stack.front().toTensor();
 }
 
 Tensor& uniform_(Tensor& self, double from, double to, MaybeGenerator generator) {
@@ -135,6 +129,38 @@ Tensor& bernoulli_out(const Tensor& p, MaybeGenerator generator, Tensor& out) {
   return bernoulli_each_(out, p, std::move(generator));
 }
 
+/// Without replacement, the samples are the classes whose weights are largest once divided by exponential draws.
+Tensor multinomial(const Tensor& self, int64_t samples, bool replacement, MaybeGenerator generator) {
+  constexpr int64_t kMostClasses = 1 << 24;
+  const int64_t classes = self.dim() > 0 ? self.size(-1) : 0;
+  if (!self.is_floating_point() || self.dim() > 2 || self.numel() == 0 || classes == 0 || classes > kMostClasses ||
+      samples < 1 || (samples > classes && !replacement)) {
+    // The stock kernel says what is wrong, or has nothing to draw.
+    static const c10::OperatorHandle op = find_op("aten::multinomial");
+    torch::jit::Stack stack{self, samples, replacement, std::move(generator)};
+    dispatch(op, &stack);
+    return stack.front().toTensor();
+  }
+  const bool is_cumulative = replacement && samples > 1;
+  const at::ScalarType dtype = is_cumulative || self.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  const Tensor given = checked(self.to(dtype), std::numeric_limits<double>::max(),
+                               "probability tensor contains either `inf`, `nan` or element < 0");
+  const Tensor weights = given.div(given.amax(-1, true));
+  // Weights that are all 0 have become NaN.
+  const Tensor valid = checked(weights, 1, "invalid multinomial distribution (sum of probabilities <= 0)");
+  Ints sizes = self.sizes().vec();
+  if (is_cumulative) sizes.back() = samples;
+  Tensor draws = blank(sizes, dense_strides(sizes, {}), dtype);
+  if (is_cumulative) {
+    const Tensor bounds = valid.cumsum(-1);
+    uniform_(draws, 0, 1, std::move(generator));
+    return at::searchsorted(bounds.div(bounds.narrow(-1, classes - 1, 1)), draws, false, true);
+  }
+  generate(draws, "tutti::exponential", {seed_from(generator), {"rate", 1.0}});
+  const Tensor keys = valid.div(draws.add(std::numeric_limits<float>::min()));
+  return samples == 1 ? keys.argmax(-1, true) : std::get<1>(keys.topk(samples));
+}
+
 /// Every integer from 0 up to this is a value of the dtype.
 int64_t largest_whole_number(at::ScalarType dtype) {
   switch (dtype) {
@@ -208,6 +234,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("bernoulli_.float", bernoulli_);
   m.impl("bernoulli_.Tensor", bernoulli_each_);
   m.impl("bernoulli.out", bernoulli_out);
+  m.impl("multinomial", multinomial);
   m.impl("random_.from", random_);
   m.impl("random_.to", [](Tensor& self, int64_t to, MaybeGenerator generator) -> Tensor& {
     return random_(self, 0, to, std::move(generator));

@@ -1,6 +1,7 @@
 #include "backend/ops/sparse_and_nested.h"
 
 #include <ATen/NestedTensorImpl.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include "backend/device/context.h"
 #include "backend/ops/transfer.h"
 #include "backend/trace/dispatch.h"
+#include "observe/journal.h"
 #include "runtime/boxed.h"
 #include "runtime/host.h"
 #include "runtime/tensors.h"
@@ -164,6 +166,20 @@ void add_sparse_in_place(const c10::OperatorHandle& op, Stack* stack) {
   torch::jit::drop(*stack, 2);
 }
 
+/// A sparse optimizer reads the rows of its state that a gradient has.
+void rows_of_mask(const c10::OperatorHandle& op, Stack* stack) {
+  const Tensor self = torch::jit::peek(*stack, 0, 2).toTensor();
+  const Tensor mask = torch::jit::peek(*stack, 1, 2).toTensor();
+  if (self.layout() != at::kStrided || !is_tutti(self) || !is_tutti(mask) || !mask.is_sparse() ||
+      mask.sparse_dim() != 1 || self.sizes() != mask.sizes() || mask._nnz() == 0) {
+    return run_on_copies(op, stack);
+  }
+  const Tensor indices = mask._indices().clone();
+  torch::jit::drop(*stack, 2);
+  stack->emplace_back(at::_sparse_coo_tensor_unsafe(indices, self.index_select(0, indices[0]), self.sizes(),
+                                                    self.options().layout(at::kSparse), mask.is_coalesced()));
+}
+
 void refuse_quantized(const c10::OperatorHandle& op, Stack* /*stack*/) {
   translating_errors([&] {
     throw Error("quantized tensors are not supported, and " + name_of(op.schema()) +
@@ -205,7 +221,9 @@ void run_on_copies(const c10::OperatorHandle& op, Stack* stack) {
       ++tensor;
     });
   }
+  const double start = Journal::steady_seconds();
   op.callBoxed(copies);
+  journal().fell_back(name_of(schema), Journal::steady_seconds() - start);
   for (const Target& target : targets) target.write_back();
 
   for (size_t i = 0; i < copies.size(); ++i) {
@@ -222,7 +240,8 @@ void run_on_copies(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, m) {
-  register_layout<DispatchKey::SparseCPU>(m, {"aten::add_.Tensor"});
+  register_layout<DispatchKey::SparseCPU>(m, {"aten::add_.Tensor", "aten::sparse_mask"});
+  m.impl("sparse_mask", torch::CppFunction::makeFromBoxedFunction<rows_of_mask>());
   m.impl("add_.Tensor", torch::CppFunction::makeFromBoxedFunction<add_sparse_in_place>());
 }
 

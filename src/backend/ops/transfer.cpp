@@ -17,14 +17,23 @@
 namespace tutti {
 namespace {
 
-/// What `tensor` sees of `stored`, which is the contents of its storage.
-at::Tensor view_like(const at::Tensor& tensor, at::Tensor stored) {
+/// What `tensor` sees of its storage, whose contents are in `buffer` unless that is null.
+at::Tensor seen_by(const at::Tensor& tensor, DistributedBuffer* buffer, bool alone, double timeout) {
   const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
-  if (stored.scalar_type() != tensor.scalar_type() || static_cast<int64_t>(stored.nbytes()) < bytes) {
-    stored = bitcast(stored, tensor.scalar_type(), bytes / tensor.element_size());
+  const bool is_plain =
+      buffer != nullptr && to_aten(buffer->type().dtype) == tensor.scalar_type() && buffer->type().bytes() >= bytes;
+  DistributedBuffer::Stretch stored;
+  if (is_plain && alone) {
+    const size_t reach = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1, tensor.storage_offset());
+    const int64_t end = std::min(static_cast<int64_t>(reach), buffer->type().numel());
+    stored = read_stretch(*buffer, std::min(tensor.storage_offset(), end - 1), end, timeout);
+  } else {
+    stored = buffer != nullptr ? read_stretch(*buffer, 0, buffer->type().numel(), timeout)
+                               : DistributedBuffer::Stretch{at::zeros({0}, at::kByte)};
+    if (!is_plain) stored.elements = bitcast(stored.elements, tensor.scalar_type(), bytes / tensor.element_size());
   }
-  at::Tensor view =
-      stored.as_strided(tensor.sizes(), tensor.strides(), stored.storage_offset() + tensor.storage_offset());
+  at::Tensor view = stored.elements.as_strided(
+      tensor.sizes(), tensor.strides(), stored.elements.storage_offset() + tensor.storage_offset() - stored.begin);
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
   return view;
@@ -68,8 +77,9 @@ Download::Download(std::span<const at::Tensor* const> tensors) {
       if (tensor.numel() == 0) {
         tensors_.push_back(at::empty_strided(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
       } else {
-        tensors_.push_back(view_like(
-            tensor, has_value[i] ? read_whole(*(*value++)->buffer, waiter.timeout) : at::zeros({0}, at::kByte)));
+        const auto is_alias = [&](const at::Tensor* other) { return other->is_alias_of(tensor); };
+        tensors_.push_back(seen_by(tensor, has_value[i] ? (*value++)->buffer.get() : nullptr,
+                                   std::ranges::count_if(tensors, is_alias) == 1, waiter.timeout));
       }
     }
   });

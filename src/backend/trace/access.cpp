@@ -126,6 +126,7 @@ void retype_upload(ValueRef& bytes, const at::TensorBase& tensor) {
 ValueRef read_stored(Recording& recording, const at::TensorBase& tensor) {
   ValueRef& held = storage_handle_of(tensor.storage()).value;
   if (held && held->type->dtype == DType::kByte && tensor.scalar_type() != at::kByte) retype_upload(held, tensor);
+  if (held && held->buffer) held->storage = tensor.storage().data();
   if (held && held->buffer && held->parameter == nullptr && is_parameter(tensor) && tensor.numel() > 0)
     held->parameter = tensor.storage().data();
   if (held && is_plainly(tensor, *held->type)) return held;

@@ -50,7 +50,12 @@ bool is_generator(const c10::Argument& argument) {
 
 Arguments::Arguments(const OpInfo& info, std::span<c10::IValue> values) : info_(info), values_(values) {
   key_.reserve(64);
-  key_.add(reinterpret_cast<intptr_t>(&info));
+  if (info.is_builtin) {
+    key_.add(reinterpret_cast<intptr_t>(&info));
+  } else {
+    key_.add_text(c10::toString(info.op.schema()));
+    key_.add(reinterpret_cast<intptr_t>(info.rule));
+  }
   key_.add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
   for (size_t i = 0; i < values.size(); ++i) {
     const c10::IValue& value = values[i];

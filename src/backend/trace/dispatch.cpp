@@ -13,6 +13,7 @@
 #include "backend/trace/access.h"
 #include "backend/trace/autograd_state.h"
 #include "backend/trace/infer.h"
+#include "observe/journal.h"
 #include "runtime/boxed.h"
 #include "runtime/host.h"
 #include "runtime/tensors.h"
@@ -185,7 +186,7 @@ Stack run_at_once(const Arguments& arguments) {
   const OpInfo& info = arguments.info();
   Recorder& recorder = Recorder::get();
   const std::shared_ptr<Pool> pool = Context::get().pool();
-  Call call{.node = arguments.node_for(info.op), .results = {}};
+  std::vector<std::optional<Type>> types;
   OutputMetadata metadata;
   std::vector<ValueRef> values;
   Stack stack;
@@ -193,11 +194,12 @@ Stack run_at_once(const Arguments& arguments) {
   int64_t bytes = 0;
   {
     const Download download(arguments.tensors());
+    const double start = Journal::steady_seconds();
     pool->on_host([&] {
       stack = on_host(arguments, download);
       for (at::Tensor& result :
            info.is_builtin ? call_purely(info.op, info.written, stack) : call_custom(info, stack)) {
-        call.results.emplace_back();
+        types.emplace_back();
         metadata.strides.emplace_back();
         values.emplace_back();
         if (!result.defined()) continue;
@@ -205,13 +207,14 @@ Stack run_at_once(const Arguments& arguments) {
           throw Error(info.name + " gives a kind of tensor that tutti does not support. Run it on the CPU.");
         }
         if (!info.is_builtin) result = result.clone();
-        call.results.back() = type_of(result);
+        types.back() = type_of(result);
         metadata.strides.back() = result.strides().vec();
         values.back() = value_of(DistributedBuffer::on_host(result));
         bytes += static_cast<int64_t>(result.nbytes());
         elements += static_cast<double>(result.numel());
       }
     });
+    journal().fell_back(info.name, Journal::steady_seconds() - start);
   }
   pool->executor().change_stats([&](Stats& stats) {
     ++stats.unsplit_ops[info.name];
@@ -223,7 +226,7 @@ Stack run_at_once(const Arguments& arguments) {
       metadata.list_lengths.push_back(stack[i].toListRef().size());
     }
   }
-  metadata.call = std::make_shared<const Call>(std::move(call));
+  metadata.call = std::make_shared<const Call>(arguments.node_for(info.op), std::move(types));
   if (info.learnable && arguments.recordable())
     metadata_cache().insert(arguments.key(), std::make_shared<const OutputMetadata>(metadata));
 
@@ -231,6 +234,31 @@ Stack run_at_once(const Arguments& arguments) {
   Destinations destinations(arguments, metadata);
   recorder.record(arguments.tensors(), [&](Recording& recording) { destinations.fill(recording, values); });
   return std::move(destinations).returns(std::move(stack));
+}
+
+/// Null if it must run at once.
+std::shared_ptr<const OutputMetadata> metadata_of(const Arguments& arguments) {
+  if (!arguments.info().ruled && !arguments.info().learnable) return nullptr;
+  if (auto known = metadata_cache().find(arguments.key())) return known;
+  std::shared_ptr<const OutputMetadata> inferred = infer(arguments);
+  return inferred ? metadata_cache().insert(arguments.key(), std::move(inferred)) : nullptr;
+}
+
+/// Null if it must run at once. Other machines may lack the op, and a node's operands cannot share what it writes.
+std::shared_ptr<const OutputMetadata> metadata_of_custom(const Arguments& arguments) {
+  const auto is_shared = [&](const at::Tensor* target) {
+    return std::ranges::count_if(arguments.tensors(), [&](const at::Tensor* x) { return x->is_alias_of(*target); }) > 1;
+  };
+  if (Context::get().pool()->hardware().cluster().ranks() > 1 || std::ranges::any_of(arguments.targets(), is_shared))
+    return nullptr;
+  // A fake kernel is asked at every call, since the scalars that the key leaves out may decide a shape.
+  if (const std::shared_ptr<const OutputMetadata> metadata = infer_by_fake_kernel(arguments)) {
+    Key key = arguments.key();
+    for (const std::optional<Type>& type : metadata->call->results) type ? key.add_type(*type) : key.add(-1);
+    for (const size_t length : metadata->list_lengths) key.add(static_cast<int64_t>(length));
+    return metadata_cache().insert(key, metadata);
+  }
+  return arguments.info().ruled ? metadata_of(arguments) : nullptr;
 }
 
 Stack call(const OpInfo& info, std::span<c10::IValue> values) {
@@ -241,14 +269,9 @@ Stack call(const OpInfo& info, std::span<c10::IValue> values) {
       if (info.refuses_overlap && operand->is_alias_of(*target)) at::assert_no_partial_overlap(*target, *operand);
     }
   }
-  if (!arguments.recordable() || (!info.ruled && !info.learnable)) return run_at_once(arguments);
-  std::shared_ptr<const OutputMetadata> metadata = metadata_cache().find(arguments.key());
-  if (!metadata) {
-    metadata = infer(arguments);
-    if (!metadata) return run_at_once(arguments);
-    metadata = metadata_cache().insert(arguments.key(), std::move(metadata));
-  }
-  return record(arguments, *metadata);
+  if (!arguments.recordable()) return run_at_once(arguments);
+  const auto metadata = info.is_builtin ? metadata_of(arguments) : metadata_of_custom(arguments);
+  return metadata ? record(arguments, *metadata) : run_at_once(arguments);
 }
 
 }  // namespace

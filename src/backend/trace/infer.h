@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backend/trace/arguments.h"
-#include "backend/trace/value.h"
+#include "backend/trace/call.h"
 
 namespace tutti {
 
@@ -20,7 +20,11 @@ struct OutputMetadata {
 };
 
 /// The shapes come from the op's rule. Dtypes, strides and all other checks come from the stock kernel, which is tried
-/// on the op's smallest shard. Null if there is no rule, or if either finds fault with the call.
+/// on a miniature of the call. Null if there is no rule, or if either finds fault with the call.
 std::shared_ptr<const OutputMetadata> infer(const Arguments& arguments);
+
+/// For another library's op, from its fake kernel. Null if it has none, if that finds fault with the call or cannot
+/// tell, or if the op does more than make and write tensors.
+std::shared_ptr<const OutputMetadata> infer_by_fake_kernel(const Arguments& arguments);
 
 }  // namespace tutti

@@ -28,12 +28,14 @@ class Batch {
                      : std::array{0, 0, 0, 0})
       key_.add(length);
     key_.add(std::ssize(ops_));
+    settings_ = key_;
     values_.reserve(2 * ops_.size());
     facts_.reserve(2 * ops_.size());
     edges_.reserve(4 * ops_.size());
     for (PendingOp& op : ops_) add_op(op);
     key_.add_list(section_starts_);
     key_.add_list(succession_);
+    key_.add_list(pins_);
     // Now each value is held once here, so any other holder is outside the launch.
     for (size_t id = 0; id < values_.size(); ++id) facts_[id].held = values_[id].use_count() > 1;
     keep_unread_checks();
@@ -53,6 +55,29 @@ class Batch {
   Batch& operator=(const Batch&) = delete;
 
   const Key& key() const { return key_; }
+
+  /// It has all that the key has.
+  Outline outline() const {
+    Outline outline{.structure = settings_};
+    Key& structure = outline.structure;
+    structure.reserve(2 * ops_.size() + edges_.size() + 8 * values_.size());
+    for (const PendingOp& op : ops_) {
+      structure.add(2 * op.call->structure + (op.is_tracked ? 1 : 0));
+      outline.sizes.insert(outline.sizes.end(), op.call->sizes.begin(), op.call->sizes.end());
+      outline.work += op.call->work;
+    }
+    for (const ValueId edge : edges_) structure.add(edge);
+    for (const Ints* list : {&section_starts_, &succession_, &pins_}) structure.add_list(*list);
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const Value& value = *values_[inputs_[i]];
+      structure.add(traits_of(value, launch_.inputs[i].donated));
+      tutti::outline(*value.type, structure, outline.sizes);
+      tutti::outline(value.buffer->planned(pool_.id()), structure, outline.sizes);
+      outline.work += work_of(*value.type);
+    }
+    for (const ValueId output : outputs_) structure.add(output);
+    return outline;
+  }
 
   /// What the values that are no part of it take on each device.
   const std::vector<int64_t>& held() const { return held_; }
@@ -222,7 +247,7 @@ class Batch {
     for (ValueRef& output : op.outputs) {
       const ValueId id = edges_.emplace_back(number(std::move(output)));
       if (id == kNoValue) continue;
-      if (values_[id]->pin != kUnpinned) key_.add_list(std::array<int64_t, 2>{-1 - id, values_[id]->pin});
+      if (values_[id]->pin != kUnpinned) pins_.insert(pins_.end(), {id, values_[id]->pin});
       if (values_[id]->predecessor)
         succession_.insert(succession_.end(), {id, number(std::move(values_[id]->predecessor))});
     }
@@ -232,13 +257,17 @@ class Batch {
     is_tracked_ = is_tracked_ || op.is_tracked;
   }
 
+  int64_t traits_of(const Value& input, bool donated) const {
+    return (donated ? 1 : 0) + (input.parameter != nullptr ? 2 : 0) + (settles(input) ? 4 : 0) +
+           (input.is_gradient ? 8 : 0) + (is_unplaced(input) ? 16 : 0) + 32 * input.pin;
+  }
+
   void add_input(const Value& value, bool donated) {
     inputs_.push_back(value.id);
-    launch_.inputs.push_back({value.buffer, donated, value.parameter});
+    launch_.inputs.push_back({value.buffer, donated, value.parameter, value.storage});
     const Sharding& sharding = value.buffer->planned(pool_.id());
     sharding.count_bytes(*value.type, -1, held_);
-    key_.add((donated ? 1 : 0) + (value.parameter != nullptr ? 2 : 0) + (settles(value) ? 4 : 0) +
-             (value.is_gradient ? 8 : 0) + (is_unplaced(value) ? 16 : 0) + 32 * value.pin);
+    key_.add(traits_of(value, donated));
     key_.add_type(*value.type);
     key_.add_sharding(sharding);
   }
@@ -254,6 +283,8 @@ class Batch {
   std::vector<int64_t> held_;
   bool is_tracked_ = false;
   Key key_;
+  /// How the key begins.
+  Key settings_;
   Launch launch_;
   std::vector<ValueRef> values_;
   /// The inputs and then the outputs of each op.
@@ -265,6 +296,8 @@ class Batch {
   Ints section_starts_;
   /// Each value that has a predecessor, and then that.
   Ints succession_;
+  /// Each result that is pinned, and then its device.
+  Ints pins_;
 };
 
 }  // namespace
@@ -276,7 +309,9 @@ std::optional<double> launch(std::vector<PendingOp> ops, Pool& pool, const Confi
   std::shared_ptr<PlanRequest> described;
   FailureRef refusal;
   try {
-    program = pool.program_for(batch.key(), config, batch.held(), [&] { return described = batch.request(); });
+    program = pool.program_for(
+        batch.key(), config, batch.held(), [&] { return batch.outline(); },
+        [&] { return described = batch.request(); });
   } catch (const std::exception& error) {
     refusal = std::make_shared<const Failure>(Failure::of_planning(error));
   }

@@ -65,7 +65,7 @@ std::optional<c10::OperatorHandle> ruled_form_of(const c10::FunctionSchema& sche
 OpInfo::OpInfo(c10::OperatorHandle handle)
     : op(std::move(handle)),
       name(name_of(op.schema())),
-      is_builtin(name.starts_with("aten::") || name.starts_with("tutti::")),
+      is_builtin(Op(name).is_builtin()),
       written(written_arguments(op.schema())) {
   const c10::FunctionSchema& schema = op.schema();
   ruled = find_rule(name) != nullptr ? op : ruled_form_of(schema, written);

@@ -16,7 +16,7 @@ struct OpInfo {
 
   c10::OperatorHandle op;
   std::string name;
-  /// It is ATen's or tutti's. Anyone else's op may keep its operands or results, so it never sees the pool's memory.
+  /// It is ATen's or tutti's. Anyone else's op is recorded only if it has a fake kernel or a rule.
   bool is_builtin;
   /// The positions of the arguments that it writes to.
   std::vector<size_t> written;

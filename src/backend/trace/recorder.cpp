@@ -58,6 +58,7 @@ void Recorder::leave(Context::Lock& lock) {
 }
 
 void Recorder::raise_any_failure() {
+  if (std::optional<std::string> advice = journal().take_advice()) warn_later(std::move(*advice));
   deliver_warnings();
   Context::Lock lock = context_.lock();
   const std::shared_ptr<Author> author = threads_.author_with_news();

@@ -179,20 +179,4 @@ std::vector<PendingOp> Tape::copy_for(std::span<const ValueRef> values, const st
   return ops;
 }
 
-std::shared_ptr<const Call> own_call(const char* op, std::span<const Arg> args, const Type& result) {
-  static auto* const calls = new LruCache<std::shared_ptr<const Call>>(size_t{1} << 14);
-  static auto* const key = new Key;
-  key->clear();
-  key->add_text(op);
-  key->add_type(result);
-  // An op's tensors and slots are always in the same places, so only its integers can differ.
-  for (const Arg& arg : args) {
-    if (const auto* list = std::get_if<Ints>(&arg.value)) key->add_list(*list);
-    if (const auto* one = std::get_if<int64_t>(&arg.value)) key->add(*one);
-  }
-  if (const auto* known = calls->find(*key)) return *known;
-  return calls->insert(
-      *key, std::make_shared<const Call>(Call{.node = {op, {args.begin(), args.end()}}, .results = {result}}));
-}
-
 }  // namespace tutti

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "backend/trace/call.h"
 #include "backend/trace/value.h"
-#include "ir/key.h"
 
 namespace tutti {
 
@@ -90,8 +90,5 @@ class Tape {
 
   std::vector<PendingOp> ops_;
 };
-
-/// The call of one of tutti's own nodes, which has one result. Cached; needs the context's lock.
-std::shared_ptr<const Call> own_call(const char* op, std::span<const Arg> args, const Type& result);
 
 }  // namespace tutti

@@ -71,11 +71,6 @@ class StorageAllocator final : public c10::DeviceAllocator {
 
 }  // namespace
 
-int64_t Call::next_id() {
-  static std::atomic<int64_t> last = 0;
-  return ++last;
-}
-
 uint64_t Value::next_serial() {
   static std::atomic<uint64_t> last = 0;
   return last.fetch_add(1, std::memory_order_relaxed) + 1;

@@ -12,18 +12,6 @@
 
 namespace tutti {
 
-/// An op with its constant arguments and the types of its results. Immutable, and shared by all calls that are alike.
-struct Call {
-  /// Stands for everything below in a plan's key.
-  int64_t id = next_id();
-  /// Its inputs and its slots count from 0, and it has no outputs.
-  Node node;
-  /// None for a result that is undefined.
-  std::vector<std::optional<Type>> results;
-
-  static int64_t next_id();
-};
-
 /// The contents of a storage at one time. The context's lock guards it.
 ///
 /// Holding one keeps it alive: a pending op whose results nobody holds never runs, and a launch may overwrite a value
@@ -49,6 +37,8 @@ struct Value {
   bool is_gradient = false;
   /// The address of its storage, if that is a parameter's.
   const void* parameter = nullptr;
+  /// The same for any storage, once it has been launched and is read again.
+  const void* storage = nullptr;
   int pin = kUnpinned;
   /// How many launches have read it, or -1 once one has moved it.
   int launches = 0;

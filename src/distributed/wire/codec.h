@@ -12,7 +12,8 @@ namespace tutti::wire {
 /// No message is longer. A node of a plan takes about a hundred bytes.
 inline constexpr size_t kMostBytes = size_t{1} << 30;
 
-/// For commands, their replies, and heartbeats. Throws `Error` if it would be too long.
+/// For commands, their replies and heartbeats, and for comparing parts of plans. Throws `Error` if it would be too
+/// long.
 template <typename Message>
 std::string encode(const Message& message);
 

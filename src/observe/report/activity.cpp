@@ -30,6 +30,7 @@ std::vector<int> group(const StepRecord& step, std::vector<Activity::Module>& mo
   std::vector<int> module_of(step.plan->input_shardings.size(), -1);
   std::unordered_map<std::string, int> known;
   for (const StepRecord::Parameter& parameter : step.parameters) {
+    if (!parameter.is_weight()) continue;
     const std::string layer(layer_of(parameter.name));
     const int next = static_cast<int>(modules.size());
     const int module = layer.empty() ? next : known.try_emplace(layer, next).first->second;

@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "rules/table.h"
+
 namespace tutti {
 namespace {
 
@@ -34,14 +36,21 @@ class Estimator {
     double bytes = 0;
     double once = 0;
     bool is_constant = analysis_.is_repeatable[index];
+    const int table = analysis_.signatures[index] ? analysis_.signatures[index]->table.value_or(-1) : -1;
+    const bool writes_table = table >= 0 && !find_rule(node.op.name())->is_lookup;
+    const double touched =
+        table < 0 || (writes_table && !is_last_use(index, node.inputs[table]))
+            ? 1
+            : std::min(1.0, analysis_.flops(index) /
+                                std::max(1.0, static_cast<double>(graph_.values[node.inputs[table]].numel())));
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
-      bytes += read(index, i, effort, once);
+      bytes += read(index, i, effort, once) * (i == table ? touched : 1);
       is_constant = is_constant && is_constant_[analysis_.base[node.inputs[i]]];
     }
     for (const ValueId output : node.outputs) {
       if (output == kNoValue) continue;
       is_constant_[output] = is_constant;
-      bytes += write(index, output, effort, once);
+      bytes += write(index, output, effort, once) * (writes_table ? touched : 1);
     }
     const bool fuses = index >= analysis_.first_of_tail && analysis_.work(index) == Work::kMemoryBound;
     if (fuses && !device.accelerator) bytes *= kFusedUpdateTraffic;
@@ -53,6 +62,16 @@ class Estimator {
 
  private:
   double bytes_of(ValueId value) const { return static_cast<double>(graph_.values[value].bytes()); }
+
+  /// Whether the node can most likely write over the value.
+  bool is_last_use(int index, ValueId value) const {
+    const ValueId base = analysis_.base[value];
+    const auto input = std::ranges::lower_bound(graph_.inputs, base);
+    if (input != graph_.inputs.end() && *input == base &&
+        !shardings_.problem.inputs[input - graph_.inputs.begin()].donated)
+      return false;
+    return analysis_.users[value].back() == index && analysis_.users[base].back() <= index;
+  }
 
   /// Of the node, what one device does in one micro-batch.
   double fraction_of(int index) const {

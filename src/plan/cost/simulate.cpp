@@ -78,7 +78,7 @@ class MemoryWalk {
     for (const ValueId output : node.outputs) {
       if (!is_deferred && output != kNoValue && values_[output].uses == 0) drop(output, n);
     }
-    return static_cast<double>(moved);
+    return static_cast<double>(std::max<int64_t>(moved - untouched(n), 0));
   }
 
   void name_the_largest() {
@@ -124,6 +124,19 @@ class MemoryWalk {
     if (--values_[buffer].holders > 0) return;
     values_[buffer].freed = node;
     if (values_[buffer].device != kHost) used_[values_[buffer].device] -= size_of(buffer);
+  }
+
+  /// Of the bytes of the node's tensors, those in a table that it neither reads nor writes.
+  int64_t untouched(int n) const {
+    const Node& node = program_.nodes[n];
+    if (node.work != Work::kMemoryBound || node.inputs.empty() || node.outputs.empty()) return 0;
+    const Type& table = program_.values[node.inputs.front()];
+    const int64_t rest = table.bytes() - static_cast<int64_t>(node.flops) * item_size(table.dtype);
+    if (rest <= 0 || node.op == OpKind::kFused || node.op == OpKind::kGenerated || node.op == OpKind::kChain) return 0;
+    if (const std::vector<Step::Reuse>& reuses = plan_.steps[n].reuses; !reuses.empty())
+      return reuses.front().operand == 0 ? 2 * rest : 0;
+    const Rule* rule = find_rule(node.op.name());
+    return rule != nullptr && rule->is_lookup ? rest : 0;
   }
 
   bool copies(const Node& node) const {

@@ -22,6 +22,7 @@ std::pair<const char*, int64_t> indices_of(const Graph& program, const Node& nod
   const auto shape_of = [&](const char* name) -> const Shape& {
     return program.values[node.inputs[std::get<Operand>(*node.find(name)).index]].shape;
   };
+  if (node.find("guarded") != nullptr) return {nullptr, 0};
   if (node.op == "aten::embedding") return {"indices", shape_of("weight")[0]};
   if (node.op == "aten::embedding_dense_backward") return {"indices", std::get<int64_t>(*node.find("num_weights"))};
   if ((node.op == "aten::nll_loss_forward" || node.op == "aten::nll_loss_backward") && shape_of("self").size() == 2)
@@ -84,7 +85,8 @@ void merge_duplicates(Graph& program, const Cluster& cluster) {
       const Node& other = *entry.second;
       if (other.op != node.op || program.values[other.outputs.front()] != program.values[node.outputs.front()])
         return false;
-      if (node.op == OpKind::kGuard) return std::equal(node.args.begin(), node.args.end() - 1, other.args.begin());
+      if (node.op == OpKind::kGuard)
+        return std::equal(node.args.begin(), node.args.end() - 1, other.args.begin(), other.args.end() - 1);
       // What the backward pass computes again, it does so as not to keep it.
       return other.args == node.args && (node.work == Work::kNone || other.origin.backward == node.origin.backward);
     };

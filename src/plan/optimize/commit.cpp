@@ -5,12 +5,14 @@
 #include <set>
 #include <utility>
 
+#include "plan/optimize/indexed_writes.h"
+
 namespace tutti {
 namespace {
 
 bool can_overwrite(const Node& node) {
   return node.op == OpKind::kGenerated || node.op == OpKind::kFused || node.op == OpKind::kChain ||
-         node.op == OpKind::kScatter;
+         node.op == OpKind::kScatter || writes_in_place(node);
 }
 
 bool has_any(const std::vector<ValueId>& values, const std::vector<bool>& marks) {

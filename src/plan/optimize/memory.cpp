@@ -6,6 +6,7 @@
 
 #include "plan/fusion/generate.h"
 #include "plan/optimize/chains.h"
+#include "plan/optimize/indexed_writes.h"
 #include "rules/table.h"
 
 namespace tutti {
@@ -104,7 +105,7 @@ class ReusePlanner {
   /// For each output, the operands over which the node can write it. Empty if the node overwrites nothing.
   std::vector<std::vector<int>> candidates(const Node& node) const {
     if (node.op == OpKind::kGenerated) return overwritable_operands(program_, node);
-    if (node.op == OpKind::kScatter) return {{0}};
+    if (node.op == OpKind::kScatter || writes_in_place(node)) return {{0}};
     if (node.op == OpKind::kFused) {
       std::vector<int> all(node.inputs.size());
       std::iota(all.begin(), all.end(), 0);

@@ -1,6 +1,7 @@
 #include "plan/search/candidate.h"
 
 #include <algorithm>
+#include <set>
 
 #include "plan/cost/simulate.h"
 #include "plan/fusion/generate.h"
@@ -9,6 +10,7 @@
 #include "plan/optimize/channels.h"
 #include "plan/optimize/commit.h"
 #include "plan/optimize/fuse.h"
+#include "plan/optimize/indexed_writes.h"
 #include "plan/optimize/memory.h"
 #include "plan/optimize/order.h"
 #include "plan/optimize/waits.h"
@@ -64,11 +66,29 @@ spmd::Program Candidate::program(const StageObserver& observer) const {
   return program;
 }
 
+std::vector<Partition> Candidate::partitions() const {
+  std::vector<Partition> found;
+  std::set<const Shards*> seen;
+  const auto add = [&](const Shards* shards, int axis) {
+    if (seen.insert(shards).second) found.push_back({*shards, device_map_.proportions[axis]});
+  };
+  for (const int axis : kMeshAxes) {
+    for (const OpPlacement& op : device_map_.ops) {
+      if (op.axes[axis].split) add(op.axes[axis].shards, axis);
+    }
+    for (ValueId value = 0; value < std::ssize(shardings_.analysis.graph.values); ++value) {
+      if (shardings_.of(value)[axis].is_sharded()) add(shardings_.of(value)[axis].shards, axis);
+    }
+  }
+  return found;
+}
+
 Plan Candidate::finish(const StageObserver& observer) const {
   const Problem& problem = shardings_.problem;
   const Cluster& cluster = problem.cluster;
   const MemoryPolicy memory = config().memory;
   Plan plan = lower(program(observer), shardings_);
+  plan.partitions = partitions();
   plan.strategy = device_map_.strategy;
   plan.config = config();
   plan.config.micro_batches = device_map_.micro_batches;
@@ -83,6 +103,8 @@ Plan Candidate::finish(const StageObserver& observer) const {
     overlap_transfers(plan.program, cluster);
     done("move transfers");
   }
+  prepare_indexed_writes(plan.program);
+  done("guard writes");
   put_channels_last(plan.program, cluster);
   done("channels last");
   generate_kernels(plan.program, cluster, memory);

@@ -35,6 +35,7 @@ class Candidate {
 
  private:
   void show(const StageObserver& observer) const;
+  std::vector<Partition> partitions() const;
 
   const ByAxis<Splits>& splits_;
   ShardTable table_;

@@ -210,6 +210,14 @@ Plan Planner::plan(const Problem& problem, const StageObserver& observer) {
   return Search(problem, std::bind_front(&Planner::candidates_for, this)).run(observer);
 }
 
+std::optional<Plan> Planner::plan_with(const Problem& problem, const ParallelConfig& config,
+                                       const StageObserver& observer) {
+  CandidateFactory factory(problem, std::bind_front(&Planner::candidates_for, this));
+  Plan plan = factory.make(config)->finish(observer);
+  if (!fits(problem.cluster, plan, problem.held)) return std::nullopt;
+  return for_each_device(std::move(plan), problem);
+}
+
 std::pair<int64_t, int> overflow(const Cluster& cluster, std::span<const int64_t> needed,
                                  std::span<const int64_t> held) {
   std::vector<int64_t> excess(cluster.size());

@@ -17,7 +17,11 @@ class Planner {
   /// Throws `OutOfMemoryError`, saying what is missing, if none does.
   Plan plan(const Problem& problem, const StageObserver& observer = {});
 
-  /// How many structures it has had to search.
+  /// The plan with this config, without a search. None if it doesn't fit.
+  std::optional<Plan> plan_with(const Problem& problem, const ParallelConfig& config,
+                                const StageObserver& observer = {});
+
+  /// How many structures it has had to rank the splits of.
   int64_t searches() const { return searches_; }
 
  private:

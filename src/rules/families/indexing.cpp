@@ -11,7 +11,7 @@ void embedding(RuleBuilder& s) {
   s.fix(table[0]);
   const Dims out = s.take("indices") + Dims{table[1]};
   s.result(out);
-  s.flops(s.numel_of(out));
+  s.table("weight", out);
 }
 
 void embedding_backward(RuleBuilder& s) {
@@ -32,7 +32,7 @@ struct Picked {
 
 void read(RuleBuilder& s, const Picked& picked) {
   s.result(picked.elements);
-  s.flops(s.numel_of(picked.elements));
+  s.table("self", picked.elements);
 }
 
 /// Where two indices are equal and don't add, the later one wins, which separate shards could not tell.
@@ -43,6 +43,7 @@ void write(RuleBuilder& s, const Picked& picked, bool adds) {
     s.fix(picked.indices);
   }
   s.result(picked.self);
+  s.table("self", picked.elements);
 }
 
 /// `self[:, index]`
@@ -141,24 +142,19 @@ void put(RuleBuilder& s) {
   write(s, {self, index, index}, s.flag("accumulate"));
 }
 
-/// Which element of the source goes where depends on all of the mask before it.
-void masked_scatter(RuleBuilder& s) {
-  const Dims self = s.take("self");
-  s.fix(self);
-  s.broadcast("mask", self);
-  s.result(self);
-}
-
 }  // namespace
 
 void add_indexing_rules(RuleTable& table) {
   const auto add = [&](std::string_view names, void (*describe)(RuleBuilder&)) {
     table.add(names, {.describe = describe, .fallible = true});
   };
-  add("embedding", embedding);
+  const auto add_lookup = [&](std::string_view names, void (*describe)(RuleBuilder&)) {
+    table.add(names, {.describe = describe, .any_strides = true, .fallible = true, .is_lookup = true});
+  };
+  add_lookup("embedding", embedding);
   add("embedding_dense_backward", embedding_backward);
 
-  add("index_select", [](RuleBuilder& s) { read(s, pick_slices(s)); });
+  add_lookup("index_select", [](RuleBuilder& s) { read(s, pick_slices(s)); });
   add("index_add", [](RuleBuilder& s) { write_slices(s, true); });
   add("index_reduce", [](RuleBuilder& s) {
     // The CPU's 16-bit product fails on slices of one element, which a shard may have.
@@ -167,16 +163,15 @@ void add_indexing_rules(RuleTable& table) {
   });
   add("index_copy index_fill.int_Scalar index_fill.int_Tensor", [](RuleBuilder& s) { write_slices(s, false); });
 
-  add("gather", [](RuleBuilder& s) { read(s, pick_elements(s)); });
+  add_lookup("gather", [](RuleBuilder& s) { read(s, pick_elements(s)); });
   add("scatter_add", [](RuleBuilder& s) { write(s, pick_elements(s), true); });
   add("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two",
       [](RuleBuilder& s) { write(s, pick_elements(s), false); });
 
-  add("index.Tensor", [](RuleBuilder& s) { read(s, pick_advanced(s)); });
+  add_lookup("index.Tensor", [](RuleBuilder& s) { read(s, pick_advanced(s)); });
   add("index_put _index_put_impl", index_put);
-  add("take", [](RuleBuilder& s) { s.result(s.take("index")); });
+  add_lookup("take", [](RuleBuilder& s) { read(s, {{}, {}, s.take("index")}); });
   add("put", put);
-  add("masked_scatter", masked_scatter);
 }
 
 }  // namespace tutti

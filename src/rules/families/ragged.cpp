@@ -19,7 +19,7 @@ void embedding_bag(RuleBuilder& s) {
   s.result({s.flag("for_backward") ? bags : s.fixed(0)}, Reduce::kSame);
   const bool has_maxima = s.flag("for_backward") && s.integer("mode") == kMaxMode;
   s.result(has_maxima ? Dims{bags, table[1]} : Dims{s.fixed(0)}, Reduce::kSame);
-  s.flops(s.numel_of({indices, table[1]}));
+  s.table("weight", {indices, table[1]});
 }
 
 /// Returns the dimensions of the output's gradient.
@@ -76,7 +76,7 @@ void ctc_loss_backward(RuleBuilder& s) {
 }  // namespace
 
 void add_ragged_rules(RuleTable& table) {
-  table.add("tutti::embedding_bag", {.describe = embedding_bag, .fallible = true});
+  table.add("tutti::embedding_bag", {.describe = embedding_bag, .fallible = true, .is_lookup = true});
   table.add("_embedding_bag_dense_backward", {.describe = embedding_bag_backward, .fallible = true});
   table.add("_embedding_bag_per_sample_weights_backward", {.describe = sample_weights_backward, .fallible = true});
   table.add("tutti::ctc_loss", {.describe = ctc_loss, .fallible = true});

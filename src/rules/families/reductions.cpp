@@ -103,7 +103,8 @@ void rewrite_vector_norm(Rewriter& r) {
 template <int kResults>
 void variance(RuleBuilder& s) {
   // With a larger correction, the smallest shard would warn that it has no degrees of freedom.
-  const bool ordinary = is_floating(s.type("self").dtype) && s.constant("correction", 1) < 2;
+  const bool ordinary =
+      is_floating(s.type("self").dtype) && s.constant("correction", 1) >= 0 && s.constant("correction", 1) < 2;
   const Dims out = reduce(s, ordinary ? Splittable::kRewritten : Splittable::kNever);
   for (int i = 0; i < kResults; ++i) s.result(out);
 }

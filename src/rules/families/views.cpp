@@ -92,7 +92,7 @@ void scatter(RuleBuilder& s) {
   const Dims window = window_of(s, base);
   s.match("source", window);
   s.result(base);
-  s.flops(s.numel_of(window));
+  s.table("self", window);
 }
 
 }  // namespace

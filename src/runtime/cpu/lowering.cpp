@@ -7,6 +7,7 @@
 
 #include "devices/cpu_kernels.h"
 #include "rules/table.h"
+#include "runtime/custom_kernel.h"
 #include "runtime/tensors.h"
 
 namespace tutti {
@@ -162,7 +163,7 @@ bool is_large(const Graph& program, const Node& node) {
 Kernel cpu_kernel(const Graph& program, const Node& node, const Cluster& cluster) {
   if (node.op == OpKind::kFused)
     return fused_kernel(std::get<Fusion>(*node.find("body")), program.values[node.outputs.front()]);
-  Kernel stock = stock_kernel(program, node);
+  Kernel stock = node.op.is_builtin() ? stock_kernel(program, node) : custom_kernel(program, node);
   // It cannot be split, so the other devices would only wait for it.
   if (node.work == Work::kFallback && cluster.shared_memory && cluster.size() > 1 && is_large(program, node)) {
     return [stock = std::move(stock)](const Frame& frame) { on_all_cores([&] { stock(frame); }); };

@@ -47,6 +47,43 @@ at::Tensor whole_on_host(Parts parts, const Type& type, WaitPolicy wait_policy) 
   return assemble(std::move(parts.tensors), parts.sharding, type, true);
 }
 
+/// Narrows the parts and their type to the rows of the outermost dimension that have the elements from `begin` up to
+/// `end`. Returns the place of their first element, or none if the shards do not lie so.
+std::optional<int64_t> keep_rows(Parts& parts, Type& type, int64_t begin, int64_t end) {
+  const Ints strides = dense_strides(type.shape, type.order);
+  int dim = 0;
+  for (int other = 0; other < type.rank(); ++other) {
+    if (strides[other] * type.shape[other] == type.numel() && type.shape[other] > 1) dim = other;
+  }
+  const auto cuts_rows = [&](const Placement& placement) {
+    return placement.kind == Placement::Kind::kShard && placement.shard_dim.dim == dim;
+  };
+  Placement& outer = parts.sharding.axes[kOuter];
+  const bool is_cut = std::ranges::any_of(parts.sharding.axes, cuts_rows);
+  if (is_cut && (!parts.sharding.has_one_axis() || !cuts_rows(outer) || outer.shard_dim.outer != 1))
+    return std::nullopt;
+  const int64_t unit = is_cut ? outer.shard_dim.inner : 1;
+  const int64_t first = begin / strides[dim] / unit;
+  const int64_t last = (end - 1) / strides[dim] / unit + 1;
+  type.shape[dim] = (last - first) * unit;
+  const Parts all = std::exchange(parts, {parts.sharding, {}, parts.hardware});
+  if (is_cut) {
+    outer.shards.clear();
+    outer.shard_dim.size = last - first;
+  }
+  for (size_t part = 0; part < all.tensors.size(); ++part) {
+    const Shard own = is_cut ? all.sharding.shard(part, kOuter) : Shard{0, 0, last};
+    const Shard kept{own.device, std::max(own.begin, first), std::min(own.end, last)};
+    if (kept.length() <= 0) continue;
+    if (is_cut) outer.shards.push_back({own.device, kept.begin - first, kept.end - first});
+    parts.tensors.push_back(all.tensors[part].narrow(dim, (kept.begin - own.begin) * unit, kept.length() * unit));
+    // Only dense tensors are copied from a device.
+    if (!shares_memory(all) && !parts.tensors.back().is_non_overlapping_and_dense()) return std::nullopt;
+    if (!all.computed.empty()) parts.computed.push_back(all.computed[part]);
+  }
+  return first * unit * strides[dim];
+}
+
 Parts distribute(const at::Tensor& whole, const Sharding& sharding, const std::shared_ptr<Hardware>& hardware) {
   Parts parts{sharding, {}, sharding.on_host() ? nullptr : hardware};
   for (size_t index = 0; index < sharding.parts(); ++index) {
@@ -198,6 +235,16 @@ at::Tensor DistributedBuffer::whole(WaitPolicy wait_policy) {
     }
   }
   return result;
+}
+
+DistributedBuffer::Stretch DistributedBuffer::stretch(int64_t begin, int64_t end, WaitPolicy wait_policy) {
+  constexpr int64_t kLeastBytesSpared = 1 << 14;
+  if ((type_.numel() - (end - begin)) * item_size(type_.dtype) < kLeastBytesSpared) return {whole(wait_policy)};
+  Parts parts = snapshot();
+  Type type = type_;
+  const bool is_local = !parts.hardware || parts.hardware->cluster().ranks() == 1;
+  const std::optional<int64_t> first = is_local ? keep_rows(parts, type, begin, end) : std::nullopt;
+  return first ? Stretch{whole_on_host(std::move(parts), type, wait_policy), *first} : Stretch{whole(wait_policy)};
 }
 
 }  // namespace tutti

@@ -93,6 +93,14 @@ class DistributedBuffer {
   /// failed.
   at::Tensor whole(WaitPolicy wait_policy);
 
+  /// Some of its elements on the host, and the place in its memory of the first.
+  struct Stretch {
+    at::Tensor elements;
+    int64_t begin = 0;
+  };
+  /// Like `whole`, but it need have only the elements from `begin` up to `end`, and reads only the shards with those.
+  Stretch stretch(int64_t begin, int64_t end, WaitPolicy wait_policy);
+
  private:
   const Type type_;
   Sharding planned_;

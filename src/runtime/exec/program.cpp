@@ -11,6 +11,9 @@ namespace {
 
 constexpr double kInlineSeconds = 1.5e-4;
 
+/// Another library's op may also be in Python, which must not run under the context's lock.
+bool has_known_time(const Node& node) { return node.work != Work::kFallback && node.op.is_builtin(); }
+
 /// All but what a backward pass has been left by a forward pass that is over. That is large, and what is made from it
 /// seldom holds when anything fails, unless the launch has another forward pass that checks its data.
 std::vector<bool> inputs_for_replays(const Graph& graph) {
@@ -54,8 +57,7 @@ Program::Program(Plan planned, const Cluster& cluster, int rank, std::shared_ptr
     : plan(std::move(planned)),
       request(std::move(asked)),
       uses(plan.program.values.size()),
-      input_of(plan.input_owners()),
-      local_links(std::make_shared<const LocalLinks>(plan, cluster, rank)) {
+      input_of(plan.input_owners()) {
   const Graph& graph = plan.program;
   if (request) replays_read = inputs_for_replays(request->problem.graph);
 
@@ -71,10 +73,23 @@ Program::Program(Plan planned, const Cluster& cluster, int rank, std::shared_ptr
     makers.push_back(producer[output]);
   }
   for (const std::vector<int>& stream : plan.device_nodes) working_devices += stream.empty() ? 0 : 1;
+  read_sizes(cluster, rank);
+}
+
+void Program::follow_sizes(std::span<const int> stale, const Cluster& cluster) {
+  for (const int n : stale) {
+    if (kernels[n]) kernels[n] = kernel_for(plan.program, plan.program.nodes[n], cluster);
+  }
+  names.clear();
+  read_sizes(cluster, 0);
+}
+
+void Program::read_sizes(const Cluster& cluster, int rank) {
+  local_links = std::make_shared<const LocalLinks>(plan, cluster, rank);
   double seconds = 0;
   for (const Forecast::Device& device : plan.forecast.devices) seconds += device.busy_seconds;
   runs_inline = cluster.shared_memory && plan.strategy == Strategy::kSingle && seconds < kInlineSeconds &&
-                std::ranges::none_of(graph.nodes, may_fail_on_data);
+                std::ranges::all_of(plan.program.nodes, has_known_time);
   if (cluster.ranks() > 1) routes = std::make_shared<const Routes>(plan, cluster, rank);
 }
 

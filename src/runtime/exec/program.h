@@ -29,12 +29,15 @@ struct PlanRequest {
 /// Whether a pool's next run is queued on its devices while they are still at work on this one.
 bool runs_overlap(const Cluster& cluster);
 
-/// A plan with its kernels looked up. Immutable, and shared by all its runs.
+/// A plan with its kernels looked up. It is shared by all its runs, and does not change while any holds it.
 struct Program {
   /// Only the nodes that run on the machine `rank` get kernels.
   Program(Plan planned, const Cluster& cluster, int rank = 0, std::shared_ptr<const PlanRequest> asked = nullptr);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
+
+  /// For rank 0, after the plan has been given new sizes and a new forecast. The `stale` nodes get new kernels.
+  void follow_sizes(std::span<const int> stale, const Cluster& cluster);
 
   Plan plan;
   /// What it was planned for. Null on the machines that serve rank 0.
@@ -58,6 +61,9 @@ struct Program {
   std::shared_ptr<const Routes> routes;
   /// For each machine that has been sent the plan, what it is called there. Only the run whose turn it is uses this.
   mutable std::vector<at::Tensor> names;
+
+ private:
+  void read_sizes(const Cluster& cluster, int rank);
 };
 
 struct Launch {
@@ -66,6 +72,8 @@ struct Launch {
     bool donated = false;
     /// For a parameter, the address of its storage, by which the user's language may know its name.
     const void* parameter = nullptr;
+    /// The same for any input, since a frozen weight looks like any other tensor. May be null.
+    const void* storage = nullptr;
   };
 
   struct Output {

@@ -119,6 +119,21 @@ Launch Run::give_back() {
   return take_launch();
 }
 
+/// An activation may be a leaf too, as under checkpointing. But no step updates one, and the script seldom keeps it.
+void Run::note_weights() {
+  const std::vector<Problem::Input>& inputs = launch().request->problem.inputs;
+  const bool updates = std::ranges::any_of(inputs, &Problem::Input::updated);
+  for (int i = 0; i < std::ssize(launch().inputs); ++i) {
+    const Launch::Input& input = launch().inputs[i];
+    const bool is_leaf = input.parameter != nullptr;
+    if (!is_leaf && (input.storage == nullptr || input.donated)) continue;
+    state_.record.parameters.push_back({.input = i,
+                                        .type = input.buffer->type(),
+                                        .storage = is_leaf ? input.parameter : input.storage,
+                                        .is_trained = is_leaf && (updates ? inputs[i].updated : !input.donated)});
+  }
+}
+
 /// Each has no tensors unless all were computed.
 std::vector<Parts> Run::take_outputs() {
   const Plan& plan = state_.plan();
@@ -138,10 +153,7 @@ std::vector<Parts> Run::take_outputs() {
     }
     if (!std::ranges::all_of(parts.tensors, &at::Tensor::defined)) parts.tensors.clear();
   }
-  for (int i = 0; i < std::ssize(launch().inputs); ++i) {
-    const Launch::Input& input = launch().inputs[i];
-    if (input.parameter != nullptr) state_.record.parameters.push_back({i, input.buffer->type(), input.parameter});
-  }
+  note_weights();
   state_.values.clear();
   return outputs;
 }

@@ -79,6 +79,7 @@ class Run {
 
  private:
   void bind();
+  void note_weights();
   std::vector<Parts> take_outputs();
 
   RunState state_;

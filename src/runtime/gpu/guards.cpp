@@ -111,18 +111,6 @@ Results take(DeviceCall& call) {
   });
 }
 
-/// CUDA's own kernel asserts that the source is long enough.
-Results masked_scatter(DeviceCall& call) {
-  const Tensor self = call.tensor("self");
-  const Tensor source = call.tensor("source");
-  TORCH_CHECK_NOT_IMPLEMENTED(self.numel() > 0 && source.numel() > 0, "there is nothing to take");
-  const Tensor counts = call.tensor("mask").expand(self.sizes()).flatten().cumsum(0);
-  report<int64_t>(call, counts[-1], {0, source.numel()},
-                  [](int64_t) { return "Number of elements of source < number of ones in mask"; });
-  return {
-      at::where(call.tensor("mask"), source.take(counts.clamp(1, source.numel()).sub_(1)).view(self.sizes()), self)};
-}
-
 /// CUDA's own kernels wait for the device, to read the value or to count what the mask picks.
 Tensor fill_where(const Tensor& self, const Tensor& mask, int64_t first_dim, const Tensor& value) {
   Ints sizes(self.dim(), 1);
@@ -172,6 +160,11 @@ Results with_labels(DeviceCall& call, int64_t classes) {
 /// A node of its own, whose result the ops that it guards read. With `ignore_index` it has labels.
 Results guard(DeviceCall& call) {
   const std::optional<int64_t> ignored = call["ignore_index"].toOptional<int64_t>();
+  if (const std::optional<int64_t> dim = call["dim"].toOptional<int64_t>()) {
+    const int64_t size = call["size"].toInt();
+    return {harmless(call, call.tensor("self"), call["from_either_end"].toBool() ? from_either_end(size) : below(size),
+                     out_of_bounds(*dim, size))};
+  }
   return {harmless(call, call.tensor("self"), {0, call["size"].toInt() - 1, ignored},
                    ignored ? Complaint(bad_label) : out_of_range)};
 }
@@ -262,7 +255,7 @@ std::vector<LoweringRow> guard_lowerings() {
       {"aten::index.Tensor aten::index_put aten::_index_put_impl", {by_advanced_indices}},
       {name_of(OpKind::kGuard), {guard, true}},
       {"aten::take aten::put", {take}},
-      {"aten::masked_scatter", {masked_scatter, true}},
+
       {"aten::nll_loss_forward aten::nll_loss_backward aten::nll_loss2d_forward aten::nll_loss2d_backward", {nll_loss}},
       {"tutti::label_weight", {label_weight, true}},
       {"aten::multi_margin_loss aten::multi_margin_loss_backward", {multi_margin_loss}},

@@ -10,7 +10,9 @@
 #include <unordered_map>
 
 #include "devices/link.h"
+#include "observe/journal.h"
 #include "rules/table.h"
+#include "runtime/custom_kernel.h"
 #include "runtime/gpu/call.h"
 #include "runtime/tensors.h"
 
@@ -19,11 +21,14 @@ namespace {
 
 /// Waits for the operands, so the device idles meanwhile.
 Kernel host_kernel(const Graph& program, const Node& node) {
-  return [stock = dispatched_kernel(program, node)](const Frame& frame) {
+  return [&node, stock = node.op.is_builtin() ? dispatched_kernel(program, node)
+                                              : custom_kernel(program, node)](const Frame& frame) {
     const Device& device = *frame.device;
     for (at::Tensor& input : frame.inputs) input = download(device, input, *device.stream()).tensor;
     if (!frame.inputs.empty()) device.record_event().wait();
+    const double start = Journal::steady_seconds();
     stock(frame);
+    journal().fell_back(node.op.name(), Journal::steady_seconds() - start);
     for (at::Tensor& output : frame.outputs) {
       if (output.defined()) output = put(device, output);
     }
@@ -136,6 +141,7 @@ bool takes_generator(const Node& node) {
 }  // namespace
 
 Kernel accelerator_kernel(const Graph& program, const Node& node) {
+  if (!node.op.is_builtin()) return device_or_host_kernel(program, node, custom_kernel(program, node));
   if (node.op == OpKind::kChain) return chain_kernel(program, node);
   if (node.find("guarded") != nullptr) return device_or_host_kernel(program, node, dispatched_kernel(program, node));
   if (node.op == OpKind::kFull) return full_kernel(program, node);

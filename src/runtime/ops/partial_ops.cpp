@@ -56,6 +56,18 @@ at::Tensor label_weight(const at::Tensor& target, const std::optional<at::Tensor
   return at::where(counts, weight->flatten().index_select(0, labels * counts), 0).sum(dtype);
 }
 
+/// A CPU checks at once, and has no labels to guard.
+at::Tensor guard_indices(const at::Tensor& self, int64_t size, std::optional<int64_t> /*ignore_index*/,
+                         std::optional<int64_t> dim, bool from_either_end) {
+  const at::Tensor indices = self.to(at::kLong).contiguous();
+  for (const int64_t index : std::span(indices.const_data_ptr<int64_t>(), indices.numel())) {
+    if (index >= (from_either_end ? -size : 0) && index < size) continue;
+    TORCH_CHECK_INDEX(dim, "index out of range in self");
+    TORCH_CHECK_INDEX(false, "index ", index, " is out of bounds for dimension ", *dim, " with size ", size);
+  }
+  return self.clone();
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tutti, m) {
@@ -66,8 +78,9 @@ TORCH_LIBRARY_FRAGMENT(tutti, m) {
   m.def("mean_and_m2(Tensor self) -> (Tensor, Tensor)", everywhere(mean_and_m2));
   m.def("label_weight(Tensor target, Tensor? weight, int ignore_index, ScalarType dtype) -> Tensor",
         everywhere(label_weight));
-  // Only accelerators have it, as a lowering.
-  m.def("guard(Tensor self, int size, int? ignore_index) -> Tensor");
+  // Accelerators have it as a lowering.
+  m.def("guard(Tensor self, int size, int? ignore_index, int? dim=None, bool from_either_end=False) -> Tensor",
+        torch::dispatch(c10::DispatchKey::CPU, guard_indices));
 }
 
 }  // namespace tutti

@@ -144,7 +144,9 @@ Tensor linspace(IntArrayRef size, ScalarType dtype, const Scalar& start, const S
 
 /// The parameters of a distribution, if all lie between 0 and `most`.
 Tensor checked(const Tensor& self, double most, std::string_view message) {
-  TORCH_CHECK(self.ge(0).logical_and_(self.le(most)).all().item<bool>(), message);
+  if (self.numel() == 0) return self.clone();
+  const auto [least, greatest] = self.aminmax();
+  TORCH_CHECK(least.item<double>() >= 0 && greatest.item<double>() <= most, message);
   return self.clone();
 }
 

@@ -58,7 +58,9 @@ class Races : public testing::TestWithParam<Devices> {
     const std::scoped_lock lock(launching_);
     const std::vector<int64_t> held(config_.devices.size());
     const auto describe = [&] { return descent.request(pool()); };
-    descent.submit(pool(), pool().program_for(descent.key(pool()), config_, held, describe), bad_index);
+    const Key key = descent.key(pool());
+    const auto outline = [&] { return Outline{key}; };
+    descent.submit(pool(), pool().program_for(key, config_, held, outline, describe), bad_index);
   }
 
   /// Runs `train` on several threads, while another asks all that a watchdog or a report would.
@@ -124,7 +126,8 @@ TEST_P(Races, EveryStepIsWholeOrDropped) {
         EXPECT_THAT(failure->cause, testing::HasSubstr("aten::embedding"));
         ++failures;
       }
-      ASSERT_TRUE(read_whole(descent.weights(), kTimeout).allclose(descent.expected(steps), 1e-9, 1e-12));
+      ASSERT_TRUE(read_stretch(descent.weights(), 0, descent.weights().type().numel(), kTimeout)
+                      .elements.allclose(descent.expected(steps), 1e-9, 1e-12));
     }
   });
   EXPECT_GT(failures, 0);

@@ -32,7 +32,8 @@ class Ordering : public testing::Test {
       pool.executor().wait_until_at_most(0, kTimeout);
       if (const FailureRef failure = descent.hear()) return failure->cause;
     }
-    EXPECT_TRUE(read_whole(descent.weights(), kTimeout).allclose(descent.expected(kSteps)));
+    EXPECT_TRUE(read_stretch(descent.weights(), 0, descent.weights().type().numel(), kTimeout)
+                    .elements.allclose(descent.expected(kSteps)));
     return "";
   }
 };

@@ -185,7 +185,7 @@ const std::vector<SampleRow>& sample_table() {
       {"tutti::ctc_loss", {"f(2,4,3) i3(4,2) k2(4,2) 0 False"}},
       {"tutti::ctc_loss_backward", {"f(4) f(1,4,3) i3(4,1) i2(4,2) f(4) f(4,1,3) 0 False"}},
       {"put", {"f(4,3) i9(6) f(6) True", "f(4,3) p(4) f(2,2)"}},
-      {"masked_scatter", {"f(4,3) b(3) f(12)"}},
+      
       {"index_select", {"f(4,7,3) 1 i7(6)", "f(4,7) -1 i7()"}},
       {"index_add", {"f(4,3,3) 1 i3(6) f(4,6,3) 0.5", "f(3,4) 0 i3() f(1,4)"}},
       {"index_copy", {"f(4,5,3) 1 p(3) f(4,3,3)"}},

@@ -232,8 +232,7 @@ class EveryRule : public testing::Test {
       int ways = 0;
       for (const SampleCall& call : samples) check(call, ways);
       const bool reduces_everything = op == "aten::prod" || op == "aten::median" || op == "aten::nanmedian";
-      const bool made_whole = op == "tutti::linspace" || op == "aten::masked_scatter" || op == "aten::tril_indices" ||
-                              op == "aten::triu_indices";
+      const bool made_whole = op == "tutti::linspace" || op == "aten::tril_indices" || op == "aten::triu_indices";
       EXPECT_EQ(ways == 0, reduces_everything || made_whole) << op << " was split in " << ways << " ways";
     }
   }

@@ -1,0 +1,61 @@
+#include "runtime/plan_family.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace tutti {
+namespace {
+
+/// Work that is this many times more or less may be better split in another way.
+constexpr double kFar = 4;
+constexpr size_t kMostSearches = 8;
+constexpr size_t kMostPrograms = 6;
+
+}  // namespace
+
+std::vector<PlanFamily::Search*> PlanFamily::searches_near(double work) {
+  std::vector<Search*> near;
+  for (Search& search : searches_) {
+    if (search.work < kFar * work && work < kFar * search.work) near.insert(near.begin(), &search);
+  }
+  std::ranges::stable_sort(near, {}, [&](const Search* search) {
+    return std::pair(search->work < work, std::abs(std::log(search->work / work)));
+  });
+  return near;
+}
+
+std::shared_ptr<const Program> PlanFamily::resized(const Key& key, const Outline& outline,
+                                                   std::span<const int64_t> held,
+                                                   c10::function_ref<bool(const Program&)> fits) {
+  for (Search* search : searches_near(outline.work)) {
+    std::list<ResizableProgram>& programs = search->programs;
+    for (auto each = programs.begin(); each != programs.end(); ++each) {
+      std::shared_ptr<const Program> program = each->resized(key, outline.sizes, held);
+      if (!program || !fits(*program)) continue;
+      programs.splice(programs.begin(), programs, each);
+      return program;
+    }
+  }
+  return nullptr;
+}
+
+std::optional<ParallelConfig> PlanFamily::config_for(const Outline& outline) {
+  const std::vector<Search*> near = searches_near(outline.work);
+  return near.empty() ? std::nullopt : std::optional(near.front()->config);
+}
+
+void PlanFamily::add(std::shared_ptr<const Program> program, Outline outline, bool searched) {
+  if (searched) {
+    if (searches_.size() == kMostSearches) searches_.pop_front();
+    searches_.push_back({outline.work, program->plan.config});
+  }
+  std::list<ResizableProgram>& programs = (searched ? searches_.back() : *searches_near(outline.work).front()).programs;
+  for (auto each = programs.begin(); each != programs.end(); ++each) {
+    if (each->learn(*program, outline.sizes)) return programs.splice(programs.begin(), programs, each);
+  }
+  if (programs.size() == kMostPrograms) programs.pop_back();
+  programs.emplace_front(std::move(program), std::move(outline.sizes));
+}
+
+}  // namespace tutti
