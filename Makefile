@@ -38,6 +38,7 @@ dry = $(1) tests/drycuda/run.py $(2) || [ $$? = 77 ]
 .PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models
 .PHONY: test-races test-faults test-pools test-packaging test-gpu lint format demo bench bench-planner clean help
 .PHONY: test-meshes test-nodes test-scripts fuzz test-dry test-versions test-oldest test-newest bench-counts bench-large
+.PHONY: bench-language
 .NOTPARALLEL:
 
 setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
@@ -130,12 +131,18 @@ demo: setup ## train the example autoencoder on tutti
 bench: setup ## time tutti beside its peers, then its overheads, growth, strategies and GPU counts; with ARGS, only the first
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/overheads.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/short_steps.py)
+	$(if $(ARGS),,$(MAKE) bench-language)
 	$(if $(ARGS),,$(BIN)/python benchmarks/growth.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/forecast.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/pipelines.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/strategies.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/nodes.py)
 	$(if $(ARGS),,$(call dry,$(BIN)/python,benchmarks/counts.py))
+
+bench-language: setup ## time fine-tuning and generation beside stock PyTorch; installs transformers and downloads a model
+	$(BIN)/python -m pip install --disable-pip-version-check --quiet -r tests/models/requirements.txt
+	$(BIN)/python benchmarks/language_models.py $(ARGS)
 
 bench-counts: setup ## print a step's launches, uploads and memory in the dry run of CUDA, beside stock PyTorch's
 	$(call dry,$(BIN)/python,benchmarks/counts.py $(ARGS))

@@ -95,6 +95,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("optimizer_stepped", tutti::optimizer_stepped);
   m.def("before_flags_change", tutti::before_flags_change);
   m.def("slice_of", tutti::slice_of);
+  m.def("has_launched", tutti::has_launched);
   m.def("in_bad_fork", tutti::in_bad_fork);
   m.def("default_generator",
         [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(tutti::default_generator())); });

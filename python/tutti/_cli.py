@@ -10,7 +10,7 @@ from typing import Any
 
 from . import _doctor, _machines
 from ._redirect import redirect_cuda
-from ._reporting import reporting
+from ._reporting import reporting, warning_if_unused
 from ._script import run_as_main
 
 
@@ -53,7 +53,8 @@ def _run(options: argparse.Namespace) -> int:
     with _machines.joined():
         redirect_cuda()
         with reporting(options.report) if options.report else contextlib.nullcontext():
-            run_as_main(argv, is_module=options.is_module)
+            with warning_if_unused():
+                run_as_main(argv, is_module=options.is_module)
     return 0
 
 

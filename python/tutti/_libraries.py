@@ -1,16 +1,20 @@
 """Adapts libraries that refuse or overlook every device they have not heard of. None of them is imported here."""
 
+from collections.abc import Callable
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
+from torch._library.utils import lookup_op
 from torch.utils._pytree import tree_map_only
 
 from ._imports import when_imported
 
 _FLOAT32_VISION_OPS = ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
-_vision_rules = torch.library.Library("torchvision", "IMPL")  # type: ignore[no-untyped-call]
+_autocast_rules: dict[str, Any] = {}
+"""A library for each op. Dropping it takes its rule away."""
 
 
 def _admit_to_hub_kernels(module: ModuleType) -> None:
@@ -77,6 +81,13 @@ def _admit_to_safetensors(module: ModuleType) -> None:
     vars(module)["safe_open"] = Opener("safe_open", (), {"__doc__": stock.__doc__})
 
 
+def _add_autocast_rule(name: str, kernel: Callable[..., Any]) -> None:
+    if name in _autocast_rules:
+        _autocast_rules.pop(name)._destroy()
+    _autocast_rules[name] = torch.library.Library(name.partition("::")[0], "IMPL")  # type: ignore[no-untyped-call]
+    _autocast_rules[name].impl(name, kernel, "AutocastPrivateUse1", allow_override=True)
+
+
 def _in_float32(op: Any, *args: Any) -> Any:
     """As torchvision has it on CUDA: the op runs in float32, and its results go back to its first operand's dtype."""
 
@@ -93,10 +104,35 @@ def _in_float32(op: Any, *args: Any) -> Any:
 def _give_torchvision_its_autocast_rules(module: ModuleType) -> None:
     for name in _FLOAT32_VISION_OPS:
         if (op := getattr(torch.ops.torchvision, name, None)) is not None:
-            _vision_rules.impl(name, partial(_in_float32, op), "AutocastPrivateUse1", allow_override=True)  # type: ignore[no-untyped-call]
+            _add_autocast_rule(f"torchvision::{name}", partial(_in_float32, op))
+
+
+def _with_operands_cast(op: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        is_eligible = tensor.device.type == "tutti" and tensor.is_floating_point() and tensor.dtype != torch.float64
+        return tensor.to(dtype) if is_eligible else tensor
+
+    with torch.autocast("tutti", enabled=False):
+        return op(*tree_map_only(torch.Tensor, cast, args), **kwargs)
+
+
+def _also_for_tutti(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """An op that is given an autocast rule for CUDA gets it for tutti too."""
+
+    @wraps(stock)
+    def register_autocast(op: Any, device_type: str, cast_inputs: torch.dtype, **kwargs: Any) -> Any:
+        result = stock(op, device_type, cast_inputs, **kwargs)
+        if device_type == "cuda":
+            name = op if isinstance(op, str) else op._qualname if isinstance(op, CustomOpDef) else op.name()
+            _add_autocast_rule(name, partial(_with_operands_cast, lookup_op(name), cast_inputs))
+        return result
+
+    return register_autocast
 
 
 def register() -> None:
+    torch.library.register_autocast = _also_for_tutti(torch.library.register_autocast)
+    CustomOpDef.register_autocast = _also_for_tutti(CustomOpDef.register_autocast)  # type: ignore[method-assign]
     for name in ("kernels.layer.kernelize", "kernels._internals.layer.kernelize"):
         when_imported(name, _admit_to_hub_kernels)
     for name in ("safetensors", "safetensors.torch"):

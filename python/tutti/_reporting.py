@@ -1,5 +1,6 @@
-"""`tutti run --report`: a report at the script's end, however that comes."""
+"""What `tutti run` says at the script's end: the report, and that tutti has had nothing to do."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -12,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from . import _C, _host
 from ._errors import Error
 
+_STARTED_IN = os.getpid()
 _optimizers: WeakSet[Optimizer] = WeakSet()
 
 
@@ -31,6 +33,27 @@ def _write(path: str) -> bool:
         return False
     print(f"tutti run: wrote {path}", file=sys.stderr)
     return True
+
+
+def _warn_if_unused(process: int) -> None:
+    if os.getpid() == process and not _C.has_launched():
+        print(
+            'tutti run: the script ran nothing on tutti. Move its model and its batches to "cuda" or "tutti", and '
+            "check for a setting that keeps them on the CPU.",
+            file=sys.stderr,
+        )
+
+
+@contextlib.contextmanager
+def warning_if_unused() -> Iterator[None]:
+    """Only for a script that succeeds. It is said at exit, since the script's threads may go on until then."""
+    try:
+        yield
+    except SystemExit as ending:
+        if ending.code in (None, 0) and not {"-h", "--help"} & set(sys.argv):
+            atexit.register(_warn_if_unused, _STARTED_IN)
+        raise
+    atexit.register(_warn_if_unused, _STARTED_IN)
 
 
 @contextlib.contextmanager

@@ -36,6 +36,7 @@ void Journal::uploading(bool pool_is_idle) {
 void Journal::launched(std::string_view why, Contents contents) {
   const std::scoped_lock lock(mutex_);
   History& history = state_.history;
+  has_launched_ = true;
   ++state_.launches;
   if (!state_.settled_at && (history.steps > kSettlingSteps || state_.launches > kSettlingLaunches))
     state_.settled_at = clock_();

@@ -52,6 +52,8 @@ class Journal {
 
   void reset();
   History history() const;
+  /// A reset doesn't change it.
+  bool has_launched() const { return has_launched_; }
 
   /// What to tell the user if planning or ops on the host take over a fifth of the time. It says each once at most.
   std::optional<std::string> take_advice();
@@ -76,6 +78,7 @@ class Journal {
   double (*clock_)();
   std::atomic<double> last_active_ = 0;
   std::atomic<bool> in_step_ = false;
+  std::atomic<bool> has_launched_ = false;
   mutable std::mutex mutex_;
   State state_;
   bool has_advised_on_plans_ = false;

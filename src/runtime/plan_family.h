@@ -17,8 +17,8 @@ struct Outline {
   /// Equal for launches that differ only in sizes above 1.
   Key structure{};
   Ints sizes{};
-  /// In proportion to its time, roughly.
-  double work = 1;
+  /// In proportion to its time, roughly. It begins with what any launch takes.
+  double work = 1e6;
 };
 
 /// A search's result holds for launches with about as much work. They take one of its programs with new sizes, or else

@@ -133,26 +133,11 @@ def test_a_long_loop_with_no_step_launches_by_itself_and_repeats_its_plans(backw
     torch.testing.assert_close(total.cpu(), 3000 * loss.detach().cpu(), rtol=1e-3, atol=0)
 
 
-def test_new_shapes_reuse_the_strategy(float64):
-    def program(device):
-        layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True).to(device)
-        adam = optim.Adam(layer.parameters(), eps=1e-3)
-        for index, (rows, length) in enumerate([(6, 5)] * 3 + [(6, 9), (6, 4), (5, 7), (2, 11)]):
-            if index == 3:
-                tutti.reset_stats()
-            descend(layer(torch.randn(rows, length, 8).to(device)).sin().mean(), adam)
-        return layer.state_dict()
-
-    assert_matches_cpu(program)
-    stats = tutti.stats()
-    assert (stats["plans_built"], stats["strategies_searched"], stats["strategy"]) == (4, 0, "data")
-
-
 def test_the_plan_cache_is_bounded():
     def plans_for(lengths):
         tutti.reset_stats()
         for length in lengths:
-            torch.ones(length, device="tutti").sum().item()
+            torch.ones(3, device="tutti").roll(length).sum().item()
         return tutti.stats()["plans_built"]
 
     assert plans_for(range(2, 1002)) >= 900

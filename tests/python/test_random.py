@@ -251,3 +251,38 @@ def test_a_tutti_generator_serves_ops_on_the_cpu():
 def test_another_devices_state_is_refused():
     with pytest.raises(RuntimeError, match="another device's"):
         torch.tutti.set_rng_state(torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("samples", "replacement"), [(1, False), (1, True), (2, False), (5, True)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_multinomial_follows_its_weights_on_any_pool(samples, replacement, dtype):
+    def draw():
+        torch.manual_seed(0)
+        weights = torch.tensor([0, 1, 3, 0, 4, 0], dtype=dtype).repeat(20000, 1)
+        return torch.multinomial(weights.to("tutti"), samples, replacement).cpu()
+
+    drawn = draw()
+    assert tutti.stats()["unsplit_ops"] == {}
+    assert drawn.shape == (20000, samples)
+    assert set(drawn.unique().tolist()) == {1, 2, 4}
+    shares = drawn[:, -1 if replacement else 0].bincount(minlength=6) / len(drawn)
+    torch.testing.assert_close(shares, torch.tensor([0, 1, 3, 0, 4, 0]) / 8, atol=0.015, rtol=0)
+    assert replacement or samples == 1 or (drawn[:, 0] != drawn[:, 1]).all()
+    tutti.configure(devices="1xcpu")
+    assert torch.equal(draw(), drawn)
+
+
+@pytest.mark.parametrize(
+    ("weights", "samples", "message"),
+    [
+        ([1, -1], 1, "element < 0"),
+        ([1, torch.nan], 1, "element < 0"),
+        ([1, torch.inf], 2, "element < 0"),
+        ([[1, 1], [0, 0]], 1, "sum of probabilities <= 0"),
+        ([1, 1], 3, "without replacement"),
+    ],
+)
+def test_multinomial_refuses_what_the_cpu_refuses(weights, samples, message):
+    for device in ("cpu", "tutti"):
+        with pytest.raises(RuntimeError, match=message):
+            torch.multinomial(torch.tensor(weights).float().to(device), samples).cpu()

@@ -80,10 +80,10 @@ def network(first="first", last="last"):
     return nn.Sequential(OrderedDict({first: nn.Linear(8, 16), "relu": nn.ReLU(), last: nn.Linear(16, 4)})).to("tutti")
 
 
-def train(model, steps=6, rows=lambda step: 32, during=lambda loss: None, after=lambda loss: loss.item()):
+def train(model, steps=6, during=lambda loss: None, after=lambda loss: loss.item()):
     optimizer = torch.optim.Adam(model.parameters())
-    for step in range(steps):
-        loss = model(torch.randn(rows(step), 8).to("tutti")).square().mean()
+    for _ in range(steps):
+        loss = model(torch.randn(32, 8).to("tutti")).square().mean()
         during(loss)
         optimizer.zero_grad()
         loss.backward()
@@ -143,8 +143,9 @@ def test_an_op_without_a_rule(report):
     assert "aten::_pdist_forward" in page.findings["Unsplit ops"][1]
 
 
-def test_shapes_that_keep_changing(report):
-    train(network(), steps=16, rows=lambda step: 32 + step)
+def test_ops_that_keep_changing(report):
+    kept = []
+    train(network(), steps=16, during=lambda loss: kept.append(loss.detach().roll(len(kept))))
     page = report()
     assert page.found() == {"Re-planning"}
     assert "13 came after the first steps" in page.findings["Re-planning"][1]
@@ -258,3 +259,15 @@ def test_tutti_run_refuses_a_bad_path_before_the_script_starts(name, tmp_path, c
     with pytest.raises(SystemExit):
         main(["run", "--report", str(tmp_path / name), "train.py"])
     assert "is not a file in a folder that exists" in capsys.readouterr().err
+
+
+def test_explain_lists_frozen_weights_and_no_activation():
+    model = nn.ModuleDict({"frozen": nn.Linear(6, 7, bias=False), "trained": nn.Linear(7, 2, bias=False)}).to("tutti")
+    model["frozen"].requires_grad_(False)
+    sgd, data = torch.optim.SGD(model["trained"].parameters(), 0.1), torch.randn(9, 6).to("tutti")
+    for _ in range(2):
+        leaf = torch.randn(9, 7).to("tutti").requires_grad_()
+        model["trained"](model["frozen"](data) + leaf).sum().backward()
+        sgd.step()
+    listed = tutti.explain().split("Parameters:\n")[1].split("\n\n")[0]
+    assert sorted(re.findall(r"\w+\.weight|f\d\d\[.*?\]|tensors", listed)) == ["frozen.weight", "trained.weight"]

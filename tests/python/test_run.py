@@ -101,3 +101,10 @@ def test_workers_see_cuda_as_the_script_does(python):
     """
     status, output, errors = python(*TUTTI_RUN, "train.py", train=source)
     assert (status, output) == (0, "[36.0, 90.0]\n"), errors
+
+
+@pytest.mark.parametrize(("device", "is_warned"), [("cpu", True), ("cuda", False)])
+def test_a_script_that_runs_nothing_on_tutti_is_told_so(python, device, is_warned):
+    script = f"import torch; print(torch.ones(2, device='{device}').sum().item())"
+    status, output, errors = python(*TUTTI_RUN, "job.py", job=script)
+    assert (status, output, errors.count("ran nothing on tutti")) == (0, "2.0\n", is_warned)

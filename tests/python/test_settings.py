@@ -87,4 +87,4 @@ def test_the_environment_is_read_at_first_use_and_import_starts_no_worker():
     assert (before, after) == ("[]", "['tutti cpu:0', 'tutti cpu:1']")
     assert "TUTTI_DEVICES" in error
     assert "launching 1 nodes, because a value is read" in result.stderr
-    assert "new plan for 1 nodes, because no graph so far had these shapes and shardings" in result.stderr
+    assert "new plan for 1 nodes, because no graph so far had this structure" in result.stderr

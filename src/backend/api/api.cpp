@@ -5,6 +5,7 @@
 #include "backend/trace/autograd_state.h"
 #include "backend/trace/recorder.h"
 #include "observe/explain.h"
+#include "observe/journal.h"
 #include "tutti/tutti.h"
 
 namespace tutti {
@@ -67,6 +68,8 @@ std::vector<std::string> device_names() {
   for (const Cluster::Device& each : pool->hardware().cluster().devices) names.push_back(each.name);
   return names;
 }
+
+bool has_launched() { return journal().has_launched(); }
 
 bool in_backward() { return in_backward_pass(); }
 

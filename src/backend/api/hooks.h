@@ -76,6 +76,9 @@ struct MachineFacts {
 /// Starts the pool.
 TUTTI_API MachineFacts machine_facts();
 
+/// Whether any graph has been launched in this process. It starts no pool.
+TUTTI_API bool has_launched();
+
 /// Whether the calling thread is running a backward pass.
 TUTTI_API bool in_backward();
 

@@ -1,5 +1,5 @@
-// `nn.LSTM`, `nn.GRU` and `nn.RNN`: as nodes where a library has kernels for them, and otherwise as ATen decomposes
-// them.
+// `nn.LSTM`, `nn.GRU` and `nn.RNN`: as nodes where a library has kernels for them or their steps are small, and
+// otherwise as ATen decomposes them.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/cat.h>
@@ -118,11 +118,16 @@ bool has_cudnn(const Hardware& hardware, at::ScalarType dtype) {
   return true;
 }
 
-/// As in stock PyTorch, a CPU has a library's kernel only for a plain LSTM.
-bool has_onednn(const Hardware& hardware, const RnnOperands& all, at::ScalarType dtype) {
-  return at::hasMKLDNN() && at::globalContext().userEnabledMkldnn() && all.mode == RnnMode::kLstm &&
-         dtype == at::kFloat && !all.has_projections() && all.batch_sizes.empty() &&
-         std::ranges::none_of(hardware.cluster().devices, [](const auto& device) { return device.accelerator; });
+/// As in stock PyTorch, a CPU has a library's kernel only for a plain LSTM. Any other is a node if its steps are so
+/// small that recording and planning each would take longer than running it.
+bool is_cpu_node(const Hardware& hardware, const RnnOperands& all, at::ScalarType dtype) {
+  constexpr int64_t kSmallStep = int64_t{1} << 21;
+  if (std::ranges::any_of(hardware.cluster().devices, &Cluster::Device::accelerator)) return false;
+  const bool fits_onednn =
+      all.mode == RnnMode::kLstm && dtype == at::kFloat && !all.has_projections() && all.batch_sizes.empty();
+  if (fits_onednn) return at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+  return (dtype == at::kFloat || dtype == at::kDouble) &&
+         all.hx.size(1) * all.hidden_size() * all.hidden_size() <= kSmallStep;
 }
 
 /// Some of the cells, of which each layer has one for each direction.
@@ -138,7 +143,7 @@ RnnOperands cells_of(const RnnOperands& all, int64_t first, int64_t count, const
           .batch_sizes = all.batch_sizes};
 }
 
-/// A node for each layer or, for oneDNN, for each of its directions.
+/// A node for each layer or, on a CPU, for each of its directions.
 RnnResults record_by_layers(const RnnCall& call, int64_t cells_per_node) {
   const RnnOperands& all = call.all;
   const auto join = [](const std::vector<Tensor>& parts, int64_t dim) {
@@ -161,7 +166,7 @@ RnnResults record_by_layers(const RnnCall& call, int64_t cells_per_node) {
   return {input, join(hy, 0), join(cy, 0)};
 }
 
-std::optional<RnnResults> record_if_a_library_can(RnnCall& call) {
+std::optional<RnnResults> record_as_nodes(RnnCall& call) {
   constexpr auto kType = c10::DeviceType::PrivateUse1;
   const bool casts = at::autocast::is_autocast_enabled(kType) && call.all.input.scalar_type() != at::kDouble;
   const at::ScalarType dtype = casts ? at::autocast::get_autocast_dtype(kType) : call.all.input.scalar_type();
@@ -171,7 +176,7 @@ std::optional<RnnResults> record_if_a_library_can(RnnCall& call) {
   if (!sizes_agree(call) || !std::ranges::all_of(call.tensors(), gets_dtype)) return std::nullopt;
   const std::shared_ptr<Pool> pool = translating_errors([] { return Context::get().pool(); });
   const bool by_cudnn = has_cudnn(pool->hardware(), dtype);
-  if (!by_cudnn && !has_onednn(pool->hardware(), call.all, dtype)) return std::nullopt;
+  if (!by_cudnn && !is_cpu_node(pool->hardware(), call.all, dtype)) return std::nullopt;
 
   for (Tensor* tensor : call.tensors()) {
     if (casts) *tensor = at::autocast::cached_cast(dtype, *tensor, kType);
@@ -186,7 +191,7 @@ template <RnnMode kMode>
 void recurrent_layers(const c10::OperatorHandle& op, Stack* stack) {
   const size_t count = op.schema().arguments().size();
   std::optional<RnnCall> call = read_rnn_call(kMode, op.schema(), std::span(*stack).last(count));
-  const std::optional<RnnResults> results = call ? record_if_a_library_can(*call) : std::nullopt;
+  const std::optional<RnnResults> results = call ? record_as_nodes(*call) : std::nullopt;
   if (!results) return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
   torch::jit::drop(*stack, count);
   torch::jit::push(*stack, call->batch_first ? results->output.transpose(0, 1) : results->output, results->hy);

@@ -81,7 +81,7 @@ Finding replanning(const Observations& seen) {
       history.late_plans > kExpectedLatePlans && (history.late_plans * kNotableOneIn >= seen.stats.graphs_run ||
                                                   history.late_plan_seconds >= kNotableTime * history.seconds);
   return {"Re-planning", fact,
-          notable ? "Each new shape or branch needs a plan. Pad batches to a few fixed sizes. "
+          notable ? "Steps that differ in more than their sizes need a plan each. Run the same ops in every step. "
                     "<code>TUTTI_DEBUG=1</code> says why each plan was made."
                   : ""};
 }

@@ -22,6 +22,28 @@ class JournalTest : public testing::Test {
   Journal journal{[] { return now; }};
 };
 
+TEST_F(JournalTest, AdvisesOnceWhenPlanningTakesOverAFifthOfTheTime) {
+  journal.planned(100);
+  for (int i = 0; i < 5; ++i) step();
+  now += 100;
+  journal.planned(19);
+  EXPECT_EQ(journal.take_advice(), std::nullopt);
+  journal.planned(2);
+  EXPECT_THAT(journal.take_advice(), testing::Optional(testing::HasSubstr("planning has taken 21% of the time")));
+  EXPECT_EQ(journal.take_advice(), std::nullopt);
+}
+
+TEST_F(JournalTest, AdvisesOnceOnTheOpThatHoldsTheHostLongest) {
+  for (int i = 0; i < 5; ++i) step();
+  now += 20;
+  journal.fell_back("aten::unique", 3);
+  journal.fell_back("vision::nms", 6);
+  EXPECT_EQ(journal.take_advice(), std::nullopt);
+  journal.fell_back("vision::nms", 1);
+  EXPECT_THAT(journal.take_advice(), testing::Optional(testing::ContainsRegex("50%.*vision::nms.*register_rule")));
+  EXPECT_EQ(journal.take_advice(), std::nullopt);
+}
+
 TEST_F(JournalTest, AReadThatLaunchesTheWholeStepIsNotEarly) {
   for (int i = 0; i < 3; ++i) {
     journal.recorded(true);
