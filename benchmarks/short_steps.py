@@ -5,14 +5,15 @@ import itertools
 import random
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from multiprocessing import get_context
 from statistics import median
 
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
-import tutti
+import tutti  # noqa: F401 - registers the device
 from bench import positive
 from machine import describe_machine
 from report import markdown
@@ -97,6 +98,15 @@ def milliseconds(step: Step, count: int) -> float:
     return (time.perf_counter() - start) / count * 1e3
 
 
+@cache
+def step_of(title: str, device: str) -> Step:
+    return jobs()[title](device)
+
+
+def turn(title: str, device: str, count: int) -> float:
+    return milliseconds(step_of(title, device), count)
+
+
 def recording() -> str:
     """The results are dropped, so nothing is computed."""
 
@@ -124,12 +134,13 @@ def main() -> None:
     args = parser.parse_args()
     print(f"Medians of {args.rounds} rounds, on {describe_machine()}\n")
     rows = [["step", "stock, ms", "tutti, ms", "tutti / stock"]]
-    for title, job in jobs().items():
-        steps = job("cpu"), job("tutti")
-        turns = [[milliseconds(step, args.steps) for step in steps] for _ in range(1 + args.rounds)]
+    for title in jobs():
+        # A pool of cores changes how OpenMP's threads wait, so stock PyTorch needs a process without one.
+        with get_context("spawn").Pool(1) as for_stock, get_context("spawn").Pool(1) as for_tutti:
+            sides = (for_stock, "cpu"), (for_tutti, "tutti")
+            turns = [[side.apply(turn, (title, on, args.steps)) for side, on in sides] for _ in range(1 + args.rounds)]
         stock, ours = map(median, zip(*turns[1:], strict=True))
         rows.append([title, f"{stock:.3f}", f"{ours:.3f}", f"{ours / stock:.2f}"])
-    tutti.synchronize()
     print(f"{markdown(rows)}\n\n{recording()}")
 
 

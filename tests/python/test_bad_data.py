@@ -64,7 +64,10 @@ CASES = {
     "take": Case(lambda x, i: x.detach().take(i), "take", (0, -30, 29, 7, -1, 3), (30, -31)),
     "put": Case(lambda x, i: x.put(i, x[:, 0] * 2, True), "put_", (0, -30, 29, 7, -1, 3), (30, -31)),
     "masked_scatter": Case(
-        lambda x, i: x.detach().masked_scatter(i[:, None] > 2, x.detach()[:3] * 2), "index", (0, 4, 2, 3, 4, 1), (4,)
+        lambda x, i: x.detach().masked_scatter(i[:, None] > 2, x.detach()[:3] * 2),
+        "index.Tensor",
+        (0, 4, 2, 3, 4, 1),
+        (4,),
     ),
     "several labels": Case(
         lambda x, i: F.multilabel_margin_loss(x, i[:, None].expand(-1, COLUMNS).contiguous()),

@@ -133,6 +133,33 @@ def test_a_long_loop_with_no_step_launches_by_itself_and_repeats_its_plans(backw
     torch.testing.assert_close(total.cpu(), 3000 * loss.detach().cpu(), rtol=1e-3, atol=0)
 
 
+@pytest.mark.own_pool
+def test_checks_of_integers_that_are_still_on_the_host_need_no_launch():
+    tutti.configure(devices="2xsim", strategy="auto")
+    tutti.reset_stats()
+    tokens = torch.arange(12).view(3, 4).to("tutti")
+    mask = torch.ones_like(tokens)
+    mask[1] = 0
+    assert mask.T[2].tolist() == [1, 0, 1]
+    assert (bool((tokens < 0).any()), (tokens.T * mask.T).sum(1).tolist()) == (False, [8, 10, 12, 14])
+    assert tutti.stats()["graphs_run"] == 0
+    assert (tokens * mask * 0.5).sum().item() == 22
+    assert tutti.stats()["graphs_run"] == 1
+
+
+def test_ops_that_each_read_leaves_pending_do_not_change_its_plan():
+    x, left = torch.ones(4, device="tutti"), torch.zeros(4, device="tutti")
+    for step in range(80):
+        if step == 4:
+            tutti.reset_stats()
+        left = left + 1
+        y = x
+        for _ in range(2000):
+            y = -y
+        y.cpu()
+    assert tutti.stats()["plans_built"] == 0
+
+
 def test_the_plan_cache_is_bounded():
     def plans_for(lengths):
         tutti.reset_stats()

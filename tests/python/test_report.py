@@ -148,7 +148,7 @@ def test_ops_that_keep_changing(report):
     train(network(), steps=16, during=lambda loss: kept.append(loss.detach().roll(len(kept))))
     page = report()
     assert page.found() == {"Re-planning"}
-    assert "13 came after the first steps" in page.findings["Re-planning"][1]
+    assert "12 came after the first steps" in page.findings["Re-planning"][1]
 
 
 def test_a_slow_loader(report):

@@ -73,7 +73,7 @@ class FlushPolicy {
   /// Since the tape was last empty or launched up to a boundary.
   struct Backlog {
     int64_t uploaded_bytes = 0;
-    /// How many ops reads have searched through.
+    /// How many ops reads have searched through and left.
     size_t searched = 0;
     size_t ops_after_sweep = 0;
   };

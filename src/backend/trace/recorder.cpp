@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backend/trace/autograd_state.h"
+#include "backend/trace/host_reads.h"
 #include "backend/trace/launch.h"
 #include "backend/trace/note_launch.h"
 #include "runtime/host.h"
@@ -123,13 +124,14 @@ void Recorder::launch_for(std::span<const ValueRef> values) {
     return launch(tape_.take_all(leaving(false)), "a value is read from another thread's update");
   if (threads_.own().in_forward && !has_room_for_backward(values))
     return preview("a value is read, and there is no room to keep what backward will need");
-  policy_.note_read(tape_.size());
   // A running total that is not read would otherwise keep every batch that the loop reads something else from.
   if (policy_.has_searched_too_much() || FlushPolicy::holds_too_much(tape_.held_bytes())) {
-    launch_all("a value is read and much is pending");
-  } else {
-    launch(tape_.take_for(values), "a value is read");
+    return launch_all("a value is read and much is pending");
   }
+  std::vector<PendingOp> ops = tape_.take_for(values);
+  policy_.note_read(tape_.size());
+  if (context_.config().strategy == Strategy::kAuto && run_on_host(ops, *context_.current_pool())) ops.clear();
+  launch(std::move(ops), "a value is read");
 }
 
 std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>()> choose) {

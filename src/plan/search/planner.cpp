@@ -15,8 +15,8 @@ namespace {
 
 /// A candidate that looks this much larger than the memory is still simulated.
 constexpr double kMemoryDoubt = 1.1;
-/// Over slow links, estimates are off by up to this much: they know only roughly how much traffic hides behind the
-/// arithmetic, and not that each machine first reduces its own gradients.
+/// Estimates are off by up to this much. Over slow links they know only roughly how much traffic hides behind the
+/// arithmetic, and for a small model not how many of a sharded update's ops are fused.
 constexpr double kBaselineDoubt = 2;
 /// A later finalist must be faster by more than the simulator can be trusted to tell.
 constexpr double kClearlyFaster = 0.98;
@@ -56,7 +56,7 @@ class Search {
       if (!fits(cluster_, smallest, problem_.held)) refuse(smallest);
       return for_each_device(std::move(smallest), problem_);
     }
-    if (!cluster_.shared_memory) consider_baselines();
+    if (!cluster_.shared_memory || best_->plan.strategy == Strategy::kPipeline) consider_baselines();
     use_spare_memory(*best_);
     if (recomputing_ && recomputing_->seconds() * kWithoutRecomputing < best_->seconds()) {
       use_spare_memory(*recomputing_);
@@ -113,15 +113,34 @@ class Search {
     }
     losers_.push_back(verdict);
     if (best_) return;
-    enqueue(space_.smaller_than(*candidate));
+    const int recomputed = candidate->config().recomputed;
+    if (recomputed > 0 && recomputed < ParallelConfig::kEighths) return;
+    Candidates smaller = space_.smaller_than(*candidate);
+    if (recomputed == 0) add_partly_recomputing(*candidate, verdict.missing_bytes, smaller);
+    enqueue(std::move(smaller));
     if (nearest_ && verdict.missing_bytes >= nearest_missing_) return;
     nearest_ = std::move(candidate);
     nearest_missing_ = verdict.missing_bytes;
   }
 
+  /// A neighbour that computes every layer again looks slower than it need be. So another computes only about as many
+  /// as free the `lacking` bytes.
+  void add_partly_recomputing(const Candidate& parent, int64_t lacking, Candidates& neighbours) {
+    const auto all = std::ranges::find_if(neighbours, [](const auto& each) { return each->config().recomputed > 0; });
+    const int64_t freed = all == neighbours.end() ? 0 : missing(parent) - missing(**all);
+    if (freed <= lacking) return;
+    ParallelConfig config = (*all)->config();
+    config.recomputed = static_cast<int>(ParallelConfig::kEighths * lacking / freed) + 1;
+    if (std::unique_ptr<Candidate> partly = space_.make(config)) neighbours.push_back(std::move(partly));
+  }
+
   void rank(Finalist finalist, const Alternative& verdict) {
     if (!best_) best_estimate_ = std::max(finalist.candidate->seconds(), 1e-12);
-    if (!best_ || finalist.seconds() < kClearlyFaster * best_->seconds()) return take(std::move(finalist));
+    // Where memory is shared, a pipeline spares no traffic, and it is only as fast as its stages' times are right.
+    const bool wins_ties =
+        cluster_.shared_memory && best_ && best_->plan.config.stages > 1 && finalist.plan.config.stages <= 1;
+    if (!best_ || finalist.seconds() < (wins_ties ? 1 / kClearlyFaster : kClearlyFaster) * best_->seconds())
+      return take(std::move(finalist));
     losers_.push_back(verdict);
     keep_if_recomputing(std::move(finalist));
   }

@@ -14,9 +14,10 @@ using enum ParallelConfig::Parallelism;
 constexpr int kMostMicroBatches = 1024;
 constexpr size_t kTasksForSpeed = 1500000;
 constexpr size_t kTasksForMemory = 3000000;
-/// A graph stays on one device if it takes no longer than this many messages between two, and launching its ops twice.
-/// The script that records it is then the limit.
+/// A graph stays on one device if it takes no longer than this many messages between two, and this many times the
+/// launching of its ops, which each device of a split would repeat.
 constexpr double kWorthSearching = 8;
+constexpr double kWorthSplitting = 1.5;
 /// `tensor` shards the weights over the whole pool, unless replicas of a narrower split look this much faster.
 constexpr double kWorthReplicas = 2;
 
@@ -138,7 +139,7 @@ Candidates SearchSpace::plain() {
     const double launching =
         static_cast<double>(problem_.graph.nodes.size()) * cluster_.devices.front().speeds.op_seconds;
     is_small_ = strategy == Strategy::kAuto &&
-                found_.front()->seconds() < kWorthSearching * cluster_.link(0, 1).latency + 2 * launching;
+                found_.front()->seconds() < kWorthSearching * cluster_.link(0, 1).latency + kWorthSplitting * launching;
   }
   if (problem_.mesh && cluster_.size() > 1) {
     add_mesh(*problem_.mesh);

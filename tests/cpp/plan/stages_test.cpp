@@ -174,8 +174,8 @@ TEST(Stages, AreShownOnceForThePlanThatIsChosen) {
                                      last = text;
                                    });
   EXPECT_THAT(names, testing::ElementsAre("record", "rewrite", "split", "place", "shard", "schedule", "partition",
-                                          "prefetch", "overlap", "lower", "move transfers", "channels last", "fuse",
-                                          "order", "commit", "memory"));
+                                          "prefetch", "overlap", "lower", "move transfers", "guard writes",
+                                          "channels last", "fuse", "order", "commit", "memory"));
   // Under two headings: the host, and both devices.
   EXPECT_EQ(static_cast<size_t>(std::ranges::count(last, '\n')), 2 + plan.instructions);
 }
