@@ -38,6 +38,14 @@ def _admit_to_hub_kernels(module: ModuleType) -> None:
     vars(module)["kernelize"] = kernelize
 
 
+def _admit_to_flex_attention(module: ModuleType) -> None:
+    """Older versions of PyTorch refuse it a device that they don't know."""
+    stock = module._validate_device
+    vars(module)["_validate_device"] = lambda query, *rest: (
+        None if query.device.type == "tutti" else stock(query, *rest)
+    )
+
+
 class _MovingToTutti:
     """A safetensors file that is open on the CPU, or one of its slices. What is read from it goes to tutti."""
 
@@ -137,4 +145,5 @@ def register() -> None:
         when_imported(name, _admit_to_hub_kernels)
     for name in ("safetensors", "safetensors.torch"):
         when_imported(name, _admit_to_safetensors)
+    when_imported("torch.nn.attention.flex_attention", _admit_to_flex_attention)
     when_imported("torchvision", _give_torchvision_its_autocast_rules)

@@ -37,9 +37,9 @@ _steps: WeakKeyDictionary[Optimizer, deque[_Step]] = WeakKeyDictionary()
 
 
 def _number_in(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return value.item() if value.is_cpu and not value.dim() else None
-    return value if isinstance(value, int | float) else None
+    if value is None or isinstance(value, (int, float)):
+        return value
+    return value.item() if isinstance(value, torch.Tensor) and value.is_cpu and not value.dim() else None
 
 
 def _numbers_of(entries: dict[Any, Any]) -> dict[Any, Any]:

@@ -169,3 +169,27 @@ def test_a_cuda_script_for_gpt2_runs_unedited(gpus):
     assert {counter.device for counter in counters if counter.kind == "library"} == set(range(gpus))
     uploaded = sum(counter.bytes for counter in counters if counter.kind == "h2d")
     assert uploaded < 1.1 * gpus * GPT2_BYTES
+
+
+def count_custom_op():
+    """The devices that its kernel ran on, and the bytes that went to the host."""
+    settle, tutti = open_device("tutti"), importlib.import_module("tutti")
+    seen = set()
+
+    @torch.library.custom_op("dry::double", mutates_args=(), device_types="cuda")
+    def double(x: torch.Tensor) -> torch.Tensor:
+        seen.add(str(x.device))
+        return 2 * x
+
+    double.register_fake(torch.empty_like)
+    tutti.register_rule(double, "... -> ...")
+    drycuda.reset()
+    kept = double(torch.ones(1024, 1024, device="tutti"))
+    tutti.synchronize()
+    settle()
+    return seen, kept.shape, sum(counter.bytes for counter in drycuda.counters("d2h"))
+
+
+def test_a_custom_op_with_a_cuda_kernel_and_a_rule_runs_on_every_gpu():
+    found = drycuda.call(count_custom_op, DRYCUDA_GPUS=2, TUTTI_STRATEGY="data")
+    assert found == ({"cuda:0", "cuda:1"}, (1024, 1024), 0)

@@ -141,3 +141,21 @@ def test_an_autocast_rule_for_cuda_applies(by_name):
         actual = op(a.to("tutti"), a.to("tutti"))
     torch.testing.assert_close(parity.on_cpu(actual), op(a.bfloat16(), a.bfloat16()))
     assert op(a.to("tutti"), a.to("tutti"))[0].dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention_gives_the_values_and_gradients_of_its_formula():
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def program(device):
+        q, k, v = (torch.randn(3, 2, 20, 16).to(device).requires_grad_() for _ in range(3))
+        if device == "tutti":
+            mask = create_block_mask(lambda batch, head, i, j: i >= j, None, None, 20, 20, device)
+            y = flex_attention(q, k, v, lambda score, batch, head, i, j: score - 0.25 * head * (i - j), mask)
+        else:
+            distance = torch.arange(20)[:, None] - torch.arange(20)
+            bias = (-0.25 * torch.arange(2)[:, None, None] * distance).masked_fill(distance < 0, -torch.inf)
+            y = (q @ k.mT / 4 + bias).softmax(-1) @ v
+        return y, torch.autograd.grad(y.sin().sum(), (q, k, v))
+
+    assert_matches_cpu(program)

@@ -64,10 +64,12 @@ void Recorder::raise_any_failure() {
   Context::Lock lock = context_.lock();
   const std::shared_ptr<Author> author = threads_.author_with_news();
   if (!author) return;
+  // A thread may be joined, and its result read, a moment before it is known to have ended.
+  const FailureRef known = author != threads_.own().author ? failure_read_ : nullptr;
   // What was recorded before the user could know of the error is dealt with under it, so that the next step is clean.
   launch_all("an error is being reported");
   context_.unlock(lock).wait_until_at_most(0);
-  if (const FailureRef failure = author->hear()) failure->raise();
+  if (const FailureRef failure = author->hear(); failure && failure != known) failure->raise();
 }
 
 void Recorder::before_tracked_op(ThreadState& thread, std::span<const at::Tensor* const> operands) {
@@ -152,6 +154,12 @@ std::vector<ValueRef> Recorder::compute(c10::function_ref<std::vector<ValueRef>(
     if (NoticeRef notice = value->buffer->staleness()) reader->tell(std::move(notice));
   }
   if (!values.empty()) raise_any_failure();
+  for (const ValueRef& value : values) {
+    if (FailureRef failure = value->buffer->failure()) {
+      const Context::Lock again = context_.lock();
+      failure_read_ = std::move(failure);
+    }
+  }
   return values;
 }
 

@@ -99,6 +99,8 @@ class Recorder final : private PendingWork {
   Tape tape_;
   Threads threads_;
   FlushPolicy policy_;
+  /// The last that a read has met in a value, and so has raised.
+  FailureRef failure_read_;
 };
 
 }  // namespace tutti
