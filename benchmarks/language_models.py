@@ -41,7 +41,7 @@ def counts() -> Figures:
 
 
 def thin_llama(device: str) -> Callable[[int, int], float]:
-    """30 layers of almost no width, whose time is the host's. The function trains on a shape, and gives its CPU time."""
+    """30 layers of almost no width, whose time is the host's. The function trains on a shape and gives its CPU time."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 30, "num_attention_heads": 4}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -131,7 +131,7 @@ def register_rule(op: str | OpOverload | OpOverloadPacket | CustomOpDef, rule: s
     elif isinstance(op, OpOverloadPacket):
         op = op._qualified_op_name
     elif isinstance(op, OpOverload):
-        op = op.name()
+        op = op._name
     if not isinstance(op, str) or not isinstance(rule, str):
         raise Error(f"tutti: register_rule() takes an op or its name, and a rule as text, not {op!r} and {rule!r}.")
     _C.register_rule(op, rule)

@@ -52,9 +52,8 @@ def _run(options: argparse.Namespace) -> int:
         options.parser.error("name a script, or a module after -m")
     with _machines.joined():
         redirect_cuda()
-        with reporting(options.report) if options.report else contextlib.nullcontext():
-            with warning_if_unused():
-                run_as_main(argv, is_module=options.is_module)
+        with reporting(options.report) if options.report else contextlib.nullcontext(), warning_if_unused():
+            run_as_main(argv, is_module=options.is_module)
     return 0
 
 

@@ -38,7 +38,7 @@ def _write(path: str) -> bool:
 def _warn_if_unused(process: int) -> None:
     if os.getpid() == process and not _C.has_launched():
         print(
-            'tutti run: the script ran nothing on tutti. Check that its model and its batches are on "cuda" or "tutti".',
+            'tutti run: the script ran nothing on tutti. Check that its model and batches are on "cuda" or "tutti".',
             file=sys.stderr,
         )
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 import tutti
-from parity import assert_matches_cpu, run_script
+from parity import run_script
 from workloads import descend, mlp
 
 pytestmark = pytest.mark.own_pool

@@ -89,6 +89,17 @@ def test_a_bad_index_changes_nothing_and_leaves_earlier_writes(write):
     torch.testing.assert_close(table.cpu(), expected)
 
 
+def test_an_index_beside_an_empty_one_may_be_anything():
+    def program(device):
+        table = torch.zeros(ROWS, WIDTH, device=device)
+        table.index_add_(0, *draw(device))
+        nothing, far = torch.empty(0, dtype=torch.long).to(device), torch.tensor([999]).to(device)
+        table[nothing, far] = 1
+        return table[nothing, far], table
+
+    assert_matches_cpu(program)
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
 def test_windows_are_read_from_the_shards_that_have_them(order, devices):
     def program(device):

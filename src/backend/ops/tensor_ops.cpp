@@ -85,7 +85,7 @@ Tensor efficient_zeros(at::IntArrayRef size, std::optional<at::ScalarType> dtype
 at::Scalar local_scalar(const Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
   return translating_errors([&] {
-    const Download download(std::array{&self});
+    const Download download(self);
     const PlainDispatch plain;
     return download.tensors().front().as_strided({}, {}).item();
   });

@@ -18,12 +18,12 @@ namespace tutti {
 namespace {
 
 /// What `tensor` sees of its storage, whose contents are in `buffer` unless that is null.
-at::Tensor seen_by(const at::Tensor& tensor, DistributedBuffer* buffer, bool alone, double timeout) {
+at::Tensor seen_by(const at::Tensor& tensor, DistributedBuffer* buffer, bool only_rows, double timeout) {
   const auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
   const bool is_plain =
       buffer != nullptr && to_aten(buffer->type().dtype) == tensor.scalar_type() && buffer->type().bytes() >= bytes;
   DistributedBuffer::Stretch stored;
-  if (is_plain && alone) {
+  if (is_plain && only_rows) {
     const size_t reach = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1, tensor.storage_offset());
     const int64_t end = std::min(static_cast<int64_t>(reach), buffer->type().numel());
     stored = read_stretch(*buffer, std::min(tensor.storage_offset(), end - 1), end, timeout);
@@ -56,7 +56,7 @@ at::Tensor blank(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType 
                                            c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype);
 }
 
-Download::Download(std::span<const at::Tensor* const> tensors) {
+Download::Download(std::span<const at::Tensor* const> tensors, bool only_rows) {
   Recorder& recorder = Recorder::get();
   std::vector<bool> has_value;
   values_ = recorder.compute([&] {
@@ -77,9 +77,8 @@ Download::Download(std::span<const at::Tensor* const> tensors) {
       if (tensor.numel() == 0) {
         tensors_.push_back(at::empty_strided(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
       } else {
-        const auto is_alias = [&](const at::Tensor* other) { return other->is_alias_of(tensor); };
-        tensors_.push_back(seen_by(tensor, has_value[i] ? (*value++)->buffer.get() : nullptr,
-                                   std::ranges::count_if(tensors, is_alias) == 1, waiter.timeout));
+        tensors_.push_back(
+            seen_by(tensor, has_value[i] ? (*value++)->buffer.get() : nullptr, only_rows, waiter.timeout));
       }
     }
   });
@@ -103,7 +102,7 @@ void copy_tensor(const at::Tensor& to, const at::Tensor& from) {
         "Put everything on tutti, as `tutti run` does, or detach() the tensor first.");
   }
   if (!is_tutti(to)) {
-    const Download download(std::array{&from});
+    const Download download(from);
     const PlainDispatch plain;
     const SerialScope serial;
     to.copy_(download.tensors().front());

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -18,13 +19,18 @@ at::Tensor blank(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType 
 /// The contents of some tutti tensors, computed and waited for.
 class Download {
  public:
-  explicit Download(std::span<const at::Tensor* const> tensors);
+  /// With their whole storages, which a kernel may look at.
+  explicit Download(std::span<const at::Tensor* const> tensors) : Download(tensors, false) {}
+  /// With no more of its storage than the rows that have its elements.
+  explicit Download(const at::Tensor& tensor) : Download(std::array{&tensor}, true) {}
 
   /// CPU tensors with the same sizes and strides. They may be the pool's own memory: nothing may write to them, and
   /// they last only as long as this object.
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
 
  private:
+  Download(std::span<const at::Tensor* const> tensors, bool only_rows);
+
   std::vector<ValueRef> values_;
   std::vector<at::Tensor> tensors_;
 };

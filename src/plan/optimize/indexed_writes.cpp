@@ -53,10 +53,13 @@ bool is_worth_it(const Graph& program, const Node& node) {
   return table.bytes() >= kLeastTableBytes && node.flops <= kMostWritten * static_cast<double>(table.numel());
 }
 
-/// Each operand that holds indices, and the dimension of the table that they point into. Empty if one is a mask.
+/// Each operand that holds indices, and the dimension of the table that they point into. Empty if one is a mask, or
+/// has no elements: the others may then be anything.
 std::vector<std::pair<int, int64_t>> indices_of(const Graph& program, const Node& node) {
   const Type& table = program.values[node.inputs.front()];
-  if (table.rank() == 0 || table.numel() == 0 || !is_loop_dtype(table.dtype)) return {};
+  // A write in place cannot fall back to the host, so every accelerator must have its kernel.
+  const bool is_common = is_loop_dtype(table.dtype) && (table.dtype != DType::kBool || node.find("reduce") == nullptr);
+  if (table.rank() == 0 || table.numel() == 0 || !is_common) return {};
   std::vector<std::pair<int, int64_t>> found;
   if (const auto* list = std::get_if<Operands>(node.find("indices"))) {
     for (int64_t dim = 0; dim < std::ssize(*list); ++dim) {
@@ -69,8 +72,8 @@ std::vector<std::pair<int, int64_t>> indices_of(const Graph& program, const Node
                        wrap_dim(std::get<int64_t>(*node.find("dim")), table.rank()));
   }
   const auto is_index = [&](const std::pair<int, int64_t>& each) {
-    const DType dtype = program.values[node.inputs[each.first]].dtype;
-    return dtype == DType::kLong || dtype == DType::kInt;
+    const Type& type = program.values[node.inputs[each.first]];
+    return (type.dtype == DType::kLong || type.dtype == DType::kInt) && type.numel() > 0;
   };
   if (!std::ranges::all_of(found, is_index)) found.clear();
   return found;

@@ -134,8 +134,14 @@ Results index_fill(DeviceCall& call) {
 /// The rules admit a mask only as the one index of a write of one value.
 Results by_advanced_indices(DeviceCall& call) {
   const Tensor self = call.tensor("self");
+  const std::vector<std::optional<Tensor>> given = call["indices"].toOptionalTensorVector();
+  const auto picks_nothing = [](const std::optional<Tensor>& index) {
+    return index && index->defined() && index->numel() == 0;
+  };
+  if (std::ranges::any_of(given, picks_nothing))
+    return {call.takes("values") ? self.clone() : self.new_empty(call.result_type().shape)};
   c10::List<std::optional<Tensor>> indices;
-  for (const std::optional<Tensor>& index : call["indices"].toOptionalTensorVector()) {
+  for (const std::optional<Tensor>& index : given) {
     const auto dim = static_cast<int64_t>(indices.size());
     if (!index || !index->defined()) {
       indices.push_back(std::nullopt);
