@@ -40,6 +40,8 @@ struct Problem {
   std::vector<int64_t> held{};
   Strategy strategy = Strategy::kAuto;
   std::optional<DeviceMesh> mesh{};
+  /// The sizes in its graph that have been others in earlier launches, in order.
+  Ints varying_sizes{};
 
   /// For each input, the output that replaces it, or -1.
   std::vector<int> replacements() const {

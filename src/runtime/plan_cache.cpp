@@ -120,6 +120,7 @@ Planned PlanCache::program_for(const Key& key, const Config& config, std::span<c
   request->problem.cluster = cluster_;
   request->problem.strategy = config.strategy;
   request->problem.mesh = config.mesh;
+  request->problem.varying_sizes = family->varying_sizes(sizes);
   Planned planned;
   try {
     planned = build(request, reserved, why, near);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 namespace tutti {
@@ -43,6 +44,17 @@ std::shared_ptr<const Program> PlanFamily::resized(const Key& key, const Outline
 std::optional<ParallelConfig> PlanFamily::config_for(const Outline& outline) {
   const std::vector<Search*> near = searches_near(outline.work);
   return near.empty() ? std::nullopt : std::optional(near.front()->config);
+}
+
+Ints PlanFamily::varying_sizes(const Outline& outline) {
+  if (steady_sizes_.empty()) steady_sizes_ = outline.sizes;
+  std::set<int64_t> varying;
+  for (size_t place = 0; place < steady_sizes_.size(); ++place) {
+    if (steady_sizes_[place] == outline.sizes[place]) continue;
+    steady_sizes_[place] = 0;
+    varying.insert(outline.sizes[place]);
+  }
+  return {varying.begin(), varying.end()};
 }
 
 void PlanFamily::add(std::shared_ptr<const Program> program, Outline outline, bool searched) {

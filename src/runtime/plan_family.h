@@ -32,6 +32,9 @@ class PlanFamily {
   /// None if the sizes are far from all that have been searched.
   std::optional<ParallelConfig> config_for(const Outline& outline);
 
+  /// As in `Problem`. It notes which of the outline's differ from the first launch's.
+  Ints varying_sizes(const Outline& outline);
+
   /// `searched` is false if it was planned with `config_for`.
   void add(std::shared_ptr<const Program> program, Outline outline, bool searched);
 
@@ -48,6 +51,8 @@ class PlanFamily {
 
   /// The oldest first.
   std::list<Search> searches_;
+  /// The first launch's, with 0 for each that has been another since.
+  Ints steady_sizes_;
 };
 
 }  // namespace tutti

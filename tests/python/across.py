@@ -125,6 +125,19 @@ def a_plan_is_made_once_and_what_is_dropped_is_freed():
     assert 0 < peaks[2] <= 1.2 * peaks[1]
 
 
+def a_plan_takes_new_sizes():
+    def program(device):
+        layer, outputs = nn.Linear(8, 8).to(device), []
+        for length in (11, 13, 17, 19, 14, 9, 21):
+            if length == 19:
+                tutti.reset_stats()
+            outputs.append(layer(torch.randn(12, length, 8).to(device)).mean(0).cpu())
+        return outputs
+
+    assert_matches_cpu(program, rtol=1e-5, atol=1e-6)
+    assert tutti.stats()["plans_built"] == 0
+
+
 def an_upload_goes_only_where_it_is_needed():
     x = torch.randn(1200, 1000)
     torch.testing.assert_close(x.to("tutti").sum(1).cpu(), x.sum(1))

@@ -53,6 +53,7 @@ def test_a_bad_label_on_any_machine_drops_the_update_on_all(cluster, strategy):
         "the_same_plan_gives_the_same_bits",
         "views_random_numbers_and_dtypes_cross",
         "a_plan_is_made_once_and_what_is_dropped_is_freed",
+        "a_plan_takes_new_sizes",
         "an_upload_goes_only_where_it_is_needed",
         "a_pinned_layer_runs_on_its_machine",
         "global_flags_reach_the_workers",

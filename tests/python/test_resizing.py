@@ -132,6 +132,24 @@ def test_new_sizes_need_no_plan(kind, warm_up, sizes):
 
 
 @pytest.mark.own_pool
+def test_a_gradient_whose_size_varies_shares_no_bucket_with_others():
+    def program(device):
+        weight, gradients = torch.randn(8, 8).to(device).requires_grad_(), []
+        for length in (11, 13, 17, 19, 14, 9, 21):
+            if length == 19:
+                tutti.reset_stats()
+            positions = torch.randn(length, 8).to(device).requires_grad_()
+            loss = ((torch.randn(60, length, 8).to(device) + positions) @ weight).sin().sum()
+            gradients.append([2 * each for each in torch.autograd.grad(loss, (positions, weight))])
+            tutti.synchronize()
+        return gradients
+
+    tutti.configure(devices="2xsim")
+    assert_matches_cpu(program)
+    assert tutti.stats()["plans_built"] == 0
+
+
+@pytest.mark.own_pool
 def test_only_sizes_that_have_moved_far_are_searched():
     def searches(shape):
         train("tutti", [(6, 40)] * 3, [shape])

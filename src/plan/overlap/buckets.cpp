@@ -20,9 +20,9 @@ constexpr int64_t kReshardingInFlightFraction = 64;
 
 }  // namespace
 
-BucketRules::BucketRules(const spmd::Program& program, ShardTable& table, const Cluster& cluster, MemoryPolicy memory)
-    : program_(program), table_(table) {
-  const int64_t least = std::ranges::min(cluster.devices, {}, &Cluster::Device::memory).memory;
+BucketRules::BucketRules(const spmd::Program& program, ShardTable& table, const Problem& problem, MemoryPolicy memory)
+    : program_(program), table_(table), varying_sizes_(problem.varying_sizes) {
+  const int64_t least = std::ranges::min(problem.cluster.devices, {}, &Cluster::Device::memory).memory;
   largest_ = std::min(kLargestBucket, least / (memory.overlaps_copies() ? kBucketFraction : kMinimalBucketFraction));
   bytes_in_flight_ = least / (memory.reshards_after_forward() ? kReshardingInFlightFraction : kInFlightFraction);
   for (const spmd::Instruction& instruction : program.instructions) {
@@ -40,6 +40,7 @@ std::optional<BucketRules::Key> BucketRules::key_of(const spmd::Instruction& ins
   // Moments are no elementwise reduction.
   if ((kind != CollectiveKind::kAllGather && !reduces(kind)) || from.reduce == Reduce::kMoments) return std::nullopt;
   const PlacementView& sharded = from.is_sharded() ? from : to;
+  const auto varies = [&](int64_t size) { return std::ranges::binary_search(varying_sizes_, size); };
   return Key{kind,
              axis,
              table_.devices_of(from.shards),
@@ -47,7 +48,8 @@ std::optional<BucketRules::Key> BucketRules::key_of(const spmd::Instruction& ins
              table_.devices_of(result.sharding[1 - axis].shards),
              result.type.dtype,
              from.reduce,
-             !sharded.is_sharded() || is_contiguous(result.type, sharded.shard_dim)};
+             !sharded.is_sharded() || is_contiguous(result.type, sharded.shard_dim),
+ std::ranges::any_of(result.type.shape, varies) ? result.type.shape : Shape()};
 }
 
 int64_t BucketRules::limit(const Key& key) const {

@@ -8,17 +8,18 @@
 
 #include "cluster/cluster.h"
 #include "ir/spmd.h"
-#include "plan/search/parallel_config.h"
+#include "plan/plan.h"
 
 namespace tutti {
 
 class BucketRules {
  public:
-  /// The kind, the axis, the senders, the receivers, the devices along the other axis, the dtype, the reduction, and
-  /// whether the shards are contiguous.
-  using Key = std::tuple<CollectiveKind, int, const Shards*, const Shards*, const Shards*, DType, Reduce, bool>;
+  /// The kind, the axis, the senders, the receivers, the devices along the other axis, the dtype, the reduction,
+  /// whether the shards are contiguous, and the shape if that varies: a plan can take new sizes only if all the tensors
+  /// of a bucket grow alike.
+  using Key = std::tuple<CollectiveKind, int, const Shards*, const Shards*, const Shards*, DType, Reduce, bool, Shape>;
 
-  BucketRules(const spmd::Program& program, ShardTable& table, const Cluster& cluster, MemoryPolicy memory);
+  BucketRules(const spmd::Program& program, ShardTable& table, const Problem& problem, MemoryPolicy memory);
 
   /// Equal for collectives that may share a bucket. None unless it is an all-gather or a reduction of one tensor.
   std::optional<Key> key_of(const spmd::Instruction& instruction) const;
@@ -41,6 +42,7 @@ class BucketRules {
  private:
   const spmd::Program& program_;
   ShardTable& table_;
+  const Ints& varying_sizes_;
   int64_t largest_;
   int64_t bytes_in_flight_;
   std::map<Key, int64_t> totals_;

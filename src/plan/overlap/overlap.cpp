@@ -26,7 +26,7 @@ class Overlapper {
         analysis_(shardings.analysis),
         cluster_(shardings.problem.cluster),
         config_(shardings.device_map.config),
-        rules_(program, shardings.table, cluster_, config_.memory),
+        rules_(program, shardings.table, shardings.problem, config_.memory),
         given_(std::exchange(program.instructions, {})),
         blocker_(program.values.size(), -1),
         stages_(cluster_.size()) {}

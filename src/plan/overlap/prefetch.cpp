@@ -18,7 +18,7 @@ class Prefetcher {
       : program_(program),
         analysis_(shardings.analysis),
         memory_(shardings.device_map.config.memory),
-        rules_(program, shardings.table, shardings.problem.cluster, memory_),
+        rules_(program, shardings.table, shardings.problem, memory_),
         given_(std::exchange(program.instructions, {})),
         producer_(program.values.size(), -1),
         is_done_(given_.size()) {}
