@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +15,8 @@
 #include "plan/search/parallel_config.h"
 
 namespace tutti {
+
+struct Decisions;
 
 struct Problem {
   struct Input {
@@ -42,6 +45,8 @@ struct Problem {
   std::optional<DeviceMesh> mesh{};
   /// The sizes in its graph that have been others in earlier launches, in order.
   Ints varying_sizes{};
+  /// Those of a plan with the config that this one is to have. May be null.
+  std::shared_ptr<const Decisions> earlier{};
 
   /// For each input, the output that replaces it, or -1.
   std::vector<int> replacements() const {
@@ -185,6 +190,7 @@ struct Plan {
   /// What was done, which for a forced strategy is less than was asked where that is not legal. Never `kAuto`.
   Strategy strategy = Strategy::kSingle;
   ParallelConfig config;
+  std::shared_ptr<const Decisions> decisions;
   Forecast forecast;
   std::vector<Alternative> alternatives;
 };

@@ -1,5 +1,7 @@
 #include "runtime/plan_cache.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -63,11 +65,16 @@ std::vector<int64_t> PlanCache::with_headroom(std::span<const int64_t> held) con
 }
 
 Planned PlanCache::build(const std::shared_ptr<PlanRequest>& request, std::span<const int64_t> reserved,
-                         const char* why, std::optional<ParallelConfig> config) {
+                         const char* why, const PlanFamily::Choice* choice) {
   const auto start = std::chrono::steady_clock::now();
   request->problem.held.assign(reserved.begin(), reserved.end());
   const StageObserver observer = request->debug >= 3 ? stage_printer() : StageObserver();
-  std::optional<Plan> plan = config ? planner_.plan_with(request->problem, *config, observer) : std::nullopt;
+  std::optional<Plan> plan;
+  if (choice != nullptr) {
+    request->problem.earlier = choice->decisions;
+    const auto forget = c10::make_scope_exit([&] { request->problem.earlier.reset(); });
+    plan = planner_.plan_with(request->problem, choice->config, observer);
+  }
   const bool searched = !plan;
   if (searched) plan = planner_.plan(request->problem, observer);
   auto program = std::make_shared<const Program>(std::move(*plan), cluster_, 0, request);
@@ -108,10 +115,10 @@ Planned PlanCache::program_for(const Key& key, const Config& config, std::span<c
   const auto* known = families_.find(sizes.structure);
   const std::shared_ptr<PlanFamily> family = known != nullptr ? *known : std::make_shared<PlanFamily>();
   if (Planned resized = resize(*family, key, sizes, reserved); resized.program) return resized;
-  const std::optional<ParallelConfig> near = cached == nullptr ? family->config_for(sizes) : std::nullopt;
+  const PlanFamily::Choice* near = cached == nullptr ? family->choice_for(sizes) : nullptr;
   const char* why = cached != nullptr  ? "the last one no longer fits"
                     : known == nullptr ? "no graph so far had this structure"
-                    : near             ? "no plan so far takes these sizes"
+                    : near != nullptr  ? "no plan so far takes these sizes"
                                        : "its sizes are far from those so far";
 
   const std::shared_ptr<PlanRequest> request = describe();

@@ -54,7 +54,7 @@ class PlanCache {
 
   std::vector<int64_t> with_headroom(std::span<const int64_t> held) const;
   Planned build(const std::shared_ptr<PlanRequest>& request, std::span<const int64_t> reserved, const char* why,
-                std::optional<ParallelConfig> config = std::nullopt);
+                const PlanFamily::Choice* choice = nullptr);
   Planned resize(PlanFamily& family, const Key& key, const Outline& outline, std::span<const int64_t> reserved);
   void keep(const Key& key, const std::shared_ptr<const Program>& program, std::span<const int64_t> held);
 

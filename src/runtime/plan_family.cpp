@@ -41,9 +41,9 @@ std::shared_ptr<const Program> PlanFamily::resized(const Key& key, const Outline
   return nullptr;
 }
 
-std::optional<ParallelConfig> PlanFamily::config_for(const Outline& outline) {
+const PlanFamily::Choice* PlanFamily::choice_for(const Outline& outline) {
   const std::vector<Search*> near = searches_near(outline.work);
-  return near.empty() ? std::nullopt : std::optional(near.front()->config);
+  return near.empty() ? nullptr : &near.front()->choice;
 }
 
 Ints PlanFamily::varying_sizes(const Outline& outline) {
@@ -54,13 +54,15 @@ Ints PlanFamily::varying_sizes(const Outline& outline) {
     steady_sizes_[place] = 0;
     varying.insert(outline.sizes[place]);
   }
+  // One that equals a weight's size is most likely a small factor of some length.
+  for (const int64_t size : steady_sizes_) varying.erase(size);
   return {varying.begin(), varying.end()};
 }
 
 void PlanFamily::add(std::shared_ptr<const Program> program, Outline outline, bool searched) {
   if (searched) {
     if (searches_.size() == kMostSearches) searches_.pop_front();
-    searches_.push_back({outline.work, program->plan.config});
+    searches_.push_back({outline.work, {program->plan.config, program->plan.decisions}});
   }
   std::list<ResizableProgram>& programs = (searched ? searches_.back() : *searches_near(outline.work).front()).programs;
   for (auto each = programs.begin(); each != programs.end(); ++each) {

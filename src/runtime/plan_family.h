@@ -5,7 +5,6 @@
 
 #include <list>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "runtime/resizable_program.h"
@@ -25,23 +24,28 @@ struct Outline {
 /// are planned with its parallel config. Not thread-safe.
 class PlanFamily {
  public:
+  struct Choice {
+    ParallelConfig config;
+    std::shared_ptr<const Decisions> decisions;
+  };
+
   /// Null if no program takes these sizes and `fits`.
   std::shared_ptr<const Program> resized(const Key& key, const Outline& outline, std::span<const int64_t> held,
                                          c10::function_ref<bool(const Program&)> fits);
 
-  /// None if the sizes are far from all that have been searched.
-  std::optional<ParallelConfig> config_for(const Outline& outline);
+  /// Null if the sizes are far from all that have been searched.
+  const Choice* choice_for(const Outline& outline);
 
   /// As in `Problem`. It notes which of the outline's differ from the first launch's.
   Ints varying_sizes(const Outline& outline);
 
-  /// `searched` is false if it was planned with `config_for`.
+  /// `searched` is false if it was planned with `choice_for`.
   void add(std::shared_ptr<const Program> program, Outline outline, bool searched);
 
  private:
   struct Search {
     double work;
-    ParallelConfig config;
+    Choice choice;
     /// The latest to be used comes first.
     std::list<ResizableProgram> programs{};
   };

@@ -132,6 +132,14 @@ def test_new_sizes_need_no_plan(kind, warm_up, sizes):
 
 
 @pytest.mark.own_pool
+def test_a_pipeline_keeps_its_schedule_and_so_takes_new_lengths():
+    tutti.configure(devices="2xsim", strategy="pipeline")
+    warm_up, sizes = [(8, 41)] * 3 + [(8, 43), (8, 59)], [(8, length) for length in (23, 70, 52, 37, 61)]
+    assert_matches_cpu(lambda device: train(device, warm_up, sizes))
+    assert (tutti.stats()["plans_built"], tutti.stats()["strategy"]) == (0, "pipeline")
+
+
+@pytest.mark.own_pool
 def test_a_gradient_whose_size_varies_shares_no_bucket_with_others():
     def program(device):
         weight, gradients = torch.randn(8, 8).to(device).requires_grad_(), []

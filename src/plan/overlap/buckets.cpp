@@ -49,7 +49,7 @@ std::optional<BucketRules::Key> BucketRules::key_of(const spmd::Instruction& ins
              result.type.dtype,
              from.reduce,
              !sharded.is_sharded() || is_contiguous(result.type, sharded.shard_dim),
- std::ranges::any_of(result.type.shape, varies) ? result.type.shape : Shape()};
+             std::ranges::any_of(result.type.shape, varies) ? result.type.shape : Shape()};
 }
 
 int64_t BucketRules::limit(const Key& key) const {

@@ -21,8 +21,9 @@ constexpr int64_t kNegligibleBytes = int64_t{1} << 20;
 
 class Overlapper {
  public:
-  Overlapper(spmd::Program& program, const Shardings& shardings)
+  Overlapper(spmd::Program& program, const Shardings& shardings, std::span<const double> flops)
       : program_(program),
+        flops_(flops),
         analysis_(shardings.analysis),
         cluster_(shardings.problem.cluster),
         config_(shardings.device_map.config),
@@ -130,7 +131,7 @@ class Overlapper {
   }
 
   double seconds_of(const spmd::Compute& compute, int device) const {
-    double flops = analysis_.flops(compute.node);
+    double flops = flops_[compute.node];
     for (const int axis : kMeshAxes) {
       if (const std::optional<Split>& split = compute.splits[axis])
         flops *= static_cast<double>(compute.shards[axis]->front().length()) / static_cast<double>(split->size);
@@ -212,6 +213,7 @@ class Overlapper {
   }
 
   spmd::Program& program_;
+  std::span<const double> flops_;
   const Analysis& analysis_;
   const Cluster& cluster_;
   const ParallelConfig& config_;
@@ -229,6 +231,8 @@ class Overlapper {
 
 }  // namespace
 
-void overlap_collectives(spmd::Program& program, const Shardings& shardings) { Overlapper(program, shardings).run(); }
+void overlap_collectives(spmd::Program& program, const Shardings& shardings, std::span<const double> flops) {
+  Overlapper(program, shardings, flops).run();
+}
 
 }  // namespace tutti

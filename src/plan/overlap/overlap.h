@@ -13,6 +13,7 @@ void prefetch_gathers(spmd::Program& program, const Shardings& shardings);
 
 /// Buckets the other all-gathers and the reductions, and waits for each collective only when it is likely to be over or
 /// when a matmul needs it. The small ops that read its results are put off with it.
-void overlap_collectives(spmd::Program& program, const Shardings& shardings);
+/// `flops` are taken for the nodes' arithmetic.
+void overlap_collectives(spmd::Program& program, const Shardings& shardings, std::span<const double> flops);
 
 }  // namespace tutti

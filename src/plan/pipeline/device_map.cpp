@@ -77,8 +77,9 @@ class Placer {
     for (const auto& stage : map_.stages) replicas_ = std::max(replicas_, std::ssize(stage) / width_);
   }
 
-  DeviceMap run(const Layers* layers) && {
+  DeviceMap run(const Layers* layers, std::span<const int> stages) && {
     if (layers != nullptr) assign_stages(*layers);
+    for (size_t n = 0; n < stages.size(); ++n) map_.ops[n].stage = stages[n];
     find_axes();
     const ParameterGroups groups(problem_, analysis_, splits_[kOuter], map_, along_[kOuter]);
     std::set<int> working_stages;
@@ -208,8 +209,9 @@ class Placer {
 }  // namespace
 
 DeviceMap place_nodes(const Problem& problem, const Analysis& analysis, const ByAxis<Splits>& splits,
-                      const Layers* layers, const ParallelConfig& config, ShardTable& table) {
-  return Placer(problem, analysis, splits, config, table).run(layers);
+                      const Layers* layers, const ParallelConfig& config, ShardTable& table,
+                      std::span<const int> stages) {
+  return Placer(problem, analysis, splits, config, table).run(layers, stages);
 }
 
 }  // namespace tutti

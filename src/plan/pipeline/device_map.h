@@ -42,8 +42,10 @@ struct DeviceMap {
   int micro_batches = 1;
 };
 
-/// `layers` may be null if the config has at most one stage and nothing is pinned.
+/// `layers` may be null if the config has at most one stage and nothing is pinned. `stages`, if there are any,
+/// are the nodes'.
 DeviceMap place_nodes(const Problem& problem, const Analysis& analysis, const ByAxis<Splits>& splits,
-                      const Layers* layers, const ParallelConfig& config, ShardTable& table);
+                      const Layers* layers, const ParallelConfig& config, ShardTable& table,
+                      std::span<const int> stages = {});
 
 }  // namespace tutti

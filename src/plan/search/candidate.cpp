@@ -24,10 +24,18 @@ namespace tutti {
 Candidate::Candidate(const Problem& problem, const Analysis& analysis, const ByAxis<Splits>& splits,
                      const Layers* layers, const ParallelConfig& config)
     : splits_(splits),
-      device_map_(place_nodes(problem, analysis, splits, layers, config, table_)),
+      earlier_(problem.earlier && problem.earlier->structure == structure_of(analysis.graph) ? problem.earlier.get()
+                                                                                             : nullptr),
+      device_map_(place_nodes(problem, analysis, splits, layers, config, table_,
+                              earlier_ != nullptr ? std::span(earlier_->stages) : std::span<const int>())),
       shardings_(problem, analysis, device_map_, table_) {
   const std::vector<Effort> efforts = efforts_of(shardings_);
   schedule_ = schedule(analysis, device_map_, efforts);
+  for (size_t n = 0; n < efforts.size(); ++n) {
+    dependencies_.add(-device_map_.ops[n].micro_batches);
+    for (const Effort::Need& need : efforts[n].needs) dependencies_.add(2 * need.producer + (need.aligned ? 1 : 0));
+  }
+  if (earlier_ != nullptr && earlier_->dependencies == dependencies_) schedule_.order = earlier_->order;
   seconds_ = with_background(shardings_, efforts, schedule_.seconds);
   least_bytes_ = least_memory(shardings_, efforts, schedule_.order);
 }
@@ -60,7 +68,7 @@ spmd::Program Candidate::program(const StageObserver& observer) const {
   if (const Cluster& cluster = shardings_.problem.cluster; cluster.has_collectives() && cluster.size() > 1) {
     prefetch_gathers(program, shardings_);
     done("prefetch");
-    overlap_collectives(program, shardings_);
+    overlap_collectives(program, shardings_, flops());
     done("overlap");
   }
   return program;
@@ -83,12 +91,27 @@ std::vector<Partition> Candidate::partitions() const {
   return found;
 }
 
+std::vector<double> Candidate::flops() const {
+  if (earlier_ != nullptr) return earlier_->flops;
+  std::vector<double> own(device_map_.ops.size());
+  for (int n = 0; n < std::ssize(own); ++n) own[n] = shardings_.analysis.flops(n);
+  return own;
+}
+
+std::shared_ptr<const Decisions> Candidate::decisions() const {
+  std::vector<int> stages(device_map_.ops.size());
+  std::ranges::transform(device_map_.ops, stages.begin(), &OpPlacement::stage);
+  return std::make_shared<const Decisions>(
+      Decisions{structure_of(shardings_.analysis.graph), std::move(stages), flops(), dependencies_, schedule_.order});
+}
+
 Plan Candidate::finish(const StageObserver& observer) const {
   const Problem& problem = shardings_.problem;
   const Cluster& cluster = problem.cluster;
   const MemoryPolicy memory = config().memory;
   Plan plan = lower(program(observer), shardings_);
   plan.partitions = partitions();
+  plan.decisions = decisions();
   plan.strategy = device_map_.strategy;
   plan.config = config();
   plan.config.micro_batches = device_map_.micro_batches;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ir/spmd.h"
+#include "plan/pipeline/decisions.h"
 #include "plan/pipeline/schedule.h"
 
 namespace tutti {
@@ -36,12 +37,17 @@ class Candidate {
  private:
   void show(const StageObserver& observer) const;
   std::vector<Partition> partitions() const;
+  std::vector<double> flops() const;
+  std::shared_ptr<const Decisions> decisions() const;
 
   const ByAxis<Splits>& splits_;
+  /// The problem's, if they are for this graph.
+  const Decisions* earlier_;
   ShardTable table_;
   DeviceMap device_map_;
   Shardings shardings_;
   Schedule schedule_;
+  Key dependencies_;
   double seconds_ = 0;
   std::vector<int64_t> least_bytes_;
 };
