@@ -1,5 +1,7 @@
 #include "backend/trace/host_reads.h"
 
+#include <ATen/record_function.h>
+
 #include <algorithm>
 #include <map>
 #include <numeric>
