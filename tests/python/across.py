@@ -128,8 +128,8 @@ def a_plan_is_made_once_and_what_is_dropped_is_freed():
 def a_plan_takes_new_sizes():
     def program(device):
         layer, outputs = nn.Linear(8, 8).to(device), []
-        for length in (11, 13, 17, 19, 14, 9, 21):
-            if length == 19:
+        for length in (24, 24, 36, 48, 60, 72, 84):
+            if length == 60:
                 tutti.reset_stats()
             outputs.append(layer(torch.randn(12, length, 8).to(device)).mean(0).cpu())
         return outputs

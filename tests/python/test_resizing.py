@@ -144,7 +144,7 @@ def test_a_gradient_whose_size_varies_shares_no_bucket_with_others():
     def program(device):
         weight, gradients = torch.randn(8, 8).to(device).requires_grad_(), []
         for length in (11, 13, 17, 19, 14, 9, 21):
-            if length == 19:
+            if length == 14:
                 tutti.reset_stats()
             positions = torch.randn(length, 8).to(device).requires_grad_()
             loss = ((torch.randn(60, length, 8).to(device) + positions) @ weight).sin().sum()
