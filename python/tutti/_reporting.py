@@ -35,8 +35,8 @@ def _write(path: str) -> bool:
     return True
 
 
-def _warn_if_unused(process: int) -> None:
-    if os.getpid() == process and not _C.has_launched():
+def _warn_if_unused() -> None:
+    if os.getpid() == _STARTED_IN and not _C.has_launched():
         print(
             'tutti run: the script ran nothing on tutti. Check that its model and batches are on "cuda" or "tutti".',
             file=sys.stderr,
@@ -50,9 +50,9 @@ def warning_if_unused() -> Iterator[None]:
         yield
     except SystemExit as ending:
         if ending.code in (None, 0) and not {"-h", "--help"} & set(sys.argv):
-            atexit.register(_warn_if_unused, _STARTED_IN)
+            atexit.register(_warn_if_unused)
         raise
-    atexit.register(_warn_if_unused, _STARTED_IN)
+    atexit.register(_warn_if_unused)
 
 
 @contextlib.contextmanager
