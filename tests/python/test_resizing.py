@@ -157,6 +157,43 @@ def test_a_gradient_whose_size_varies_shares_no_bucket_with_others():
     assert tutti.stats()["plans_built"] == 0
 
 
+def look_up_in_tied_table(length, table):
+    ids = torch.randint(len(table), (1, length)).to(table.device)
+    return F.linear(F.embedding(ids, table).tanh(), table).logsumexp(-1)
+
+
+def attend_with_one_head(length, table):
+    x = (torch.randn(1, 1, 3 * length, 16).to(table.device) @ table[:16, :16]).tanh()
+    return F.scaled_dot_product_attention(x, x, x)
+
+
+@pytest.mark.own_pool
+@pytest.mark.parametrize(
+    ("kind", "forward", "strategy", "cut"),
+    [
+        ("cpu", look_up_in_tied_table, "tensor", "embedding_shard"),
+        ("sim", look_up_in_tied_table, "tensor", "embedding_shard"),
+        ("cpu", attend_with_one_head, "data", "shard=[2, "),
+    ],
+)
+def test_shards_that_know_their_place_take_new_lengths(kind, forward, strategy, cut, monkeypatch, capfd):
+    def program(device):
+        table, results = nn.Parameter(torch.randn(3000, 32).to(device) / 4), []
+        for length in (101, 101, 103, 107, 109, 90, 131, 77):
+            if length == 90:
+                tutti.reset_stats()
+            result = forward(length, table)
+            results.append((result, torch.autograd.grad(result.sin().sum(), table)))
+            tutti.synchronize()
+        return results
+
+    monkeypatch.setenv("TUTTI_DEBUG", "1")
+    tutti.configure(devices=f"3x{kind}", strategy=strategy)
+    assert_matches_cpu(program)
+    assert cut in capfd.readouterr().err
+    assert tutti.stats()["plans_built"] == 0
+
+
 @pytest.mark.own_pool
 def test_only_sizes_that_have_moved_far_are_searched():
     def searches(shape):

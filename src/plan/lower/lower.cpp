@@ -176,8 +176,11 @@ class Lowering {
       if (!split) continue;
       const int64_t length = grid.shard(leader, axis).length();
       node.flops *= static_cast<double>(length) / static_cast<double>(split->size);
-      if (signature.stencil_of(split->factor) == nullptr) lengths.emplace_back(*split, length);
-      if (signature.factors[split->factor].split == Splittable::kNever) plan_.takes_new_sizes = false;
+      if (signature.stencil_of(split->factor) == nullptr) {
+        lengths.emplace_back(*split, length);
+      } else {
+        plan_.takes_new_sizes = false;
+      }
       if (const Signature::Placed* placed = signature.placed_of(split->factor)) {
         builder_.vary(node, leader, [&](int device) {
           const Shard& own = grid.shard(device, axis);

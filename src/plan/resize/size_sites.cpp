@@ -59,7 +59,9 @@ class Finder {
       if (states_sizes(node.op, name)) add(value);
     }
     if constexpr (std::is_same_v<T, Ints>) {
-      if (name == "shard_dim") add(std::span(value).subspan(1));
+      // Each begins with a dimension.
+      if ((name == "shard_dim" || (name == "shard" && node.op.is_builtin())) && !value.empty())
+        add(std::span(value).subspan(1));
     } else if constexpr (std::is_same_v<T, double>) {
       sites_.constants.push_back(&value);
     } else if constexpr (std::is_same_v<T, Fusion>) {
