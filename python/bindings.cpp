@@ -33,7 +33,8 @@ py::dict stats() {
                   "plan_seconds"_a = stats.plan_seconds,
                   "strategy"_a = stats.strategy.empty() ? std::nullopt : std::optional(stats.strategy),
                   "unsplit_ops"_a = stats.unsplit_ops, "devices"_a = devices,
-                  "host_peak_bytes"_a = stats.host_peak_bytes, "host_memory_bytes"_a = stats.host_memory_bytes);
+                  "host_peak_bytes"_a = stats.host_peak_bytes, "host_memory_bytes"_a = stats.host_memory_bytes,
+                  "control_seconds"_a = stats.control_seconds, "control_bytes"_a = stats.control_bytes);
 }
 
 py::dict machine_facts() {

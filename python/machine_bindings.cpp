@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "tutti/data.h"
 #include "tutti/machines.h"
 
 namespace tutti {
@@ -20,6 +21,28 @@ void bind_machines(pybind11::module_& module) {
       },
       Released());
   module.def("serve", serve);
+  using Indices = std::vector<int64_t>;
+  module.def("use_dataset", [](std::string identity, const std::function<void(Indices, int64_t, int, at::Tensor)>& load,
+                               const std::function<void(Indices, int64_t, int)>& prepare) {
+    use_dataset(
+        {std::move(identity),
+         [load](const Samples& samples, int field, const at::Tensor& rows) {
+           try {
+             load(samples.indices, samples.seed, field, rows);
+           } catch (const pybind11::error_already_set& error) {
+             const pybind11::gil_scoped_acquire held;
+             throw Error(pybind11::str(error.value()));
+           }
+         },
+         [prepare](const Samples& samples, int processes) { prepare(samples.indices, samples.seed, processes); }});
+  });
+  module.def("load_batch", [](Indices indices, int64_t seed, int field, const at::Tensor& like) {
+    return load_batch({std::move(indices), seed}, field, like.sizes(), like.scalar_type());
+  });
+  module.def(
+      "announce_batch",
+      [](Indices indices, int64_t seed, int processes) { announce_batch({std::move(indices), seed}, processes); },
+      Released());
   module.def("dismiss_machines", dismiss_machines);
 }
 

@@ -38,6 +38,9 @@ struct Stats {
   int64_t host_memory_bytes = 0;
   /// Of `graphs_run`, those that were replayed from CUDA graphs.
   int64_t graphs_replayed = 0;
+  /// What rank 0 has spent on asking other machines for runs and reading their replies, in time of its core and bytes.
+  double control_seconds = 0;
+  int64_t control_bytes = 0;
 };
 
 }  // namespace tutti

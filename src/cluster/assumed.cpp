@@ -9,6 +9,7 @@ namespace {
 struct Datasheet {
   double float64, float32, tf32, float16, bfloat16;
   double memory, peer, host;
+  double card = 0;
 };
 
 AssumedFigures from_datasheet(const Datasheet& sheet) {
@@ -17,18 +18,20 @@ AssumedFigures from_datasheet(const Datasheet& sheet) {
   // These are the host's doing, and in no datasheet.
   constexpr double kLaunchSeconds = 1e-5;
   constexpr double kCopyLatency = 2e-5;
-  return {.speeds = {.matmul = sheet.float32 * kTera,
-                     .convolution = sheet.tf32 * kTera * Speeds::kShareOfMatmuls,
-                     .attention = sheet.float32 * kTera * Speeds::kShareOfMatmuls,
-                     .pass = sheet.float32 * kTera * Speeds::kShareOfPasses,
-                     .cache = sheet.memory * kGiga,
-                     .memory = sheet.memory * kGiga,
-                     .op_seconds = kLaunchSeconds,
-                     .float16 = sheet.float16 * kTera,
-                     .bfloat16 = sheet.bfloat16 * kTera,
-                     .float64 = sheet.float64 * kTera},
-          .peer = {sheet.peer * kGiga, kCopyLatency},
-          .host = {sheet.host * kGiga, kCopyLatency}};
+  return {
+      .speeds = {.matmul = sheet.float32 * kTera,
+                 .convolution = sheet.tf32 * kTera * Speeds::kShareOfMatmuls,
+                 .attention = sheet.float32 * kTera * Speeds::kShareOfMatmuls,
+                 .pass = sheet.float32 * kTera * Speeds::kShareOfPasses,
+                 .cache = sheet.memory * kGiga,
+                 .memory = sheet.memory * kGiga,
+                 .op_seconds = kLaunchSeconds,
+                 .float16 = sheet.float16 * kTera,
+                 .bfloat16 = sheet.bfloat16 * kTera,
+                 .float64 = sheet.float64 * kTera},
+      .peer = {sheet.peer * kGiga, kCopyLatency},
+      .host = {sheet.host * kGiga, kCopyLatency},
+      .card = sheet.card > 0 ? std::optional(LinkSpeed{sheet.card * kGiga, kCopyLatency, 0, 0, true}) : std::nullopt};
 }
 
 }  // namespace
@@ -38,10 +41,10 @@ AssumedFigures figures_of(Assumed hardware) {
     case Assumed::kCpu:
       // About what Gloo does between two processes of one machine.
       return {.network = LinkSpeed{2e9, 1e-4, 5e-5, 4e-10}};
-    case Assumed::kH100:  // SXM, with NVLink and PCIe 5
-      return from_datasheet({67, 67, 495, 989, 989, 3350, 450, 64});
-    case Assumed::kA100:  // SXM of 80 GB, with NVLink and PCIe 4
-      return from_datasheet({19.5, 19.5, 156, 312, 312, 2039, 300, 32});
+    case Assumed::kH100:  // SXM, with NVLink, PCIe 5 and 400 Gbit/s
+      return from_datasheet({67, 67, 495, 989, 989, 3350, 450, 64, 50});
+    case Assumed::kA100:  // SXM of 80 GB, with NVLink, PCIe 4 and 200 Gbit/s
+      return from_datasheet({19.5, 19.5, 156, 312, 312, 2039, 300, 32, 25});
     case Assumed::kRtx4090:  // PCIe 4, which a copy between two crosses twice, for lack of peer access
       return from_datasheet({1.3, 82.6, 82.6, 165, 165, 1008, 16, 32});
     case Assumed::kT4:  // PCIe 3; its tensor cores have neither TF32 nor bfloat16

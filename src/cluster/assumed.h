@@ -15,6 +15,8 @@ struct AssumedFigures {
   LinkSpeed host{};
   /// Between machines. A model of GPU says nothing of it, so it is still measured.
   std::optional<LinkSpeed> network{};
+  /// The network card of each GPU, in the machines that such GPUs are sold in.
+  std::optional<LinkSpeed> card{};
 };
 
 AssumedFigures figures_of(Assumed hardware);

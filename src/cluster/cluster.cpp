@@ -37,7 +37,19 @@ DType dtype_of_work(const Graph& graph, const Node& node) {
   return node.inputs.empty() ? DType::kFloat : graph.values[node.inputs.front()].dtype;
 }
 
-bool Cluster::has_collectives() const { return ranks() == 1 && std::ranges::all_of(devices, &Device::accelerator); }
+bool Cluster::has_collectives() const { return std::ranges::all_of(devices, &Device::accelerator); }
+
+int Cluster::devices_beside(int device) const {
+  return static_cast<int>(std::ranges::equal_range(devices, rank_of(device), {}, &Device::rank).size());
+}
+
+LinkSpeed Cluster::shared_link(int from, int to, int sharers) const {
+  LinkSpeed speed = link(from, to);
+  if (!speed.is_direct || sharers < 2 || devices_beside(to) < 2) return speed;
+  const int neighbour = to > 0 && !crosses(to - 1, to) ? to - 1 : to + 1;
+  speed.bytes_per_second = 1 / (1 / (sharers * speed.bytes_per_second) + 1 / link(neighbour, to).bytes_per_second);
+  return speed;
+}
 
 bool Cluster::replicates_small_ops() const {
   return has_collectives() && std::ranges::all_of(devices, [&](const Device& one) { return one.is_like(devices[0]); });

@@ -1,8 +1,10 @@
 // A pool as the planner sees it: how much each device holds, and how fast it and its links are.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "config/config.h"
@@ -55,6 +57,9 @@ struct LinkSpeed {
   /// Between machines, what a message and each of its bytes take of a core's time, at either end.
   double core_seconds = 0;
   double core_seconds_per_byte = 0;
+  /// Between machines: it leaves the hosts out, and is as fast while all their other accelerators use theirs too. Any
+  /// other link there is one that a machine's devices share.
+  bool is_direct = false;
 
   double seconds(double bytes) const { return latency + bytes / bytes_per_second; }
 };
@@ -94,16 +99,26 @@ struct Cluster {
   int size() const { return static_cast<int>(devices.size()); }
   int ranks() const { return devices.back().rank + 1; }
   int rank_of(int device) const { return device == kHost ? 0 : devices[device].rank; }
-  /// Whether a collective is one node on each device, which pulls from its peers. So it is among the accelerators of
-  /// one machine. Elsewhere it is expanded into transfers between pairs.
+  /// Whether a collective is one node on each device, which pulls from its peers. So it is among accelerators.
+  /// Elsewhere it is expanded into transfers between pairs.
   bool has_collectives() const;
+  bool is_one_machine_of_accelerators() const { return ranks() == 1 && has_collectives(); }
 
-  bool can_offload() const { return host_memory > 0 && has_collectives(); }
+  bool can_offload() const { return host_memory > 0 && is_one_machine_of_accelerators(); }
   /// Whether small ops run on every device, rather than on one that passes the result on. Only equal devices give equal
   /// bits.
   bool replicates_small_ops() const;
   /// Whether the link is one between two machines.
   bool crosses(int from, int to) const { return rank_of(from) != rank_of(to); }
+  /// The lowest and the highest, of at least one device.
+  std::pair<int, int> ranks_of(const std::vector<int>& some) const {
+    const auto [first, last] = std::ranges::minmax(some);
+    return {rank_of(first), rank_of(last)};
+  }
+  /// How many devices are in the machine that has this one.
+  int devices_beside(int device) const;
+  /// The link as a collective sees it, in which `sharers` devices of each machine divide the traffic between them.
+  LinkSpeed shared_link(int from, int to, int sharers) const;
   LinkSpeed& link(int from, int to) { return links[(from - kHost) * devices.size() + to]; }
   const LinkSpeed& link(int from, int to) const { return links[(from - kHost) * devices.size() + to]; }
 };

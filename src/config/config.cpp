@@ -276,8 +276,18 @@ std::vector<int64_t> Config::caps(size_t count) const {
 
 Assumed assumed_named(const std::string& name) { return parse_assumed({"the hardware", name}); }
 
+Config completed(Config own, const std::optional<std::string>& devices, const std::optional<std::string>& memory) {
+  const Config given = resolve(
+      {.devices = own.devices.empty() ? devices : std::nullopt, .memory = own.memory.empty() ? memory : std::nullopt});
+  if (own.devices.empty()) own.devices = given.devices;
+  if (own.memory.empty()) own.memory = given.memory;
+  return own;
+}
+
 Config resolve(const Settings& settings) {
   Config config;
+  config.given_devices = settings.devices;
+  config.given_memory = settings.memory;
   if (const auto given = given_as("devices", settings.devices, "TUTTI_DEVICES")) {
     config.devices = parse_devices(*given);
   }

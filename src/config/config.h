@@ -66,6 +66,9 @@ struct Config {
   std::vector<DeviceSpec> devices;
   /// Caps in bytes: none, one for all devices, or one for each.
   std::vector<int64_t> memory;
+  /// Those two as they were given to `configure`, if they were.
+  std::optional<std::string> given_devices;
+  std::optional<std::string> given_memory;
   /// The cap on what is offloaded. Without one, it follows from what the machine has free.
   std::optional<int64_t> host_memory;
   /// The hardware whose figures plans use. Without one, the devices are measured.
@@ -101,6 +104,10 @@ struct Config {
 /// Takes each setting from `settings`, else from its environment variable, else its default.
 /// Throws `Error`, naming the setting and what it accepts.
 Config resolve(const Settings& settings);
+
+/// For a machine that serves rank 0: its `own` config, with what rank 0 has been given for whatever that leaves open.
+/// Throws `Error` as `resolve` does.
+Config completed(Config own, const std::optional<std::string>& devices, const std::optional<std::string>& memory);
 
 /// As `TUTTI_ASSUME` would give it. Throws `Error` if it is none of those.
 Assumed assumed_named(const std::string& name);

@@ -277,6 +277,16 @@ void Hardware::set_budgets(const std::vector<int64_t>& caps) {
   }
 }
 
+Ints Hardware::budgets_now() const {
+  Ints budgets;
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    int64_t& budget = budgets.emplace_back(cluster_.devices[i].memory);
+    if (platforms_[i] != nullptr && !platforms_[i]->computes_on_host())
+      budget = std::min(budget, platforms_[i]->budget(specs_[i].index, 0) / std::ranges::count(specs_, specs_[i]));
+  }
+  return budgets;
+}
+
 std::string Hardware::name_of_link(int from, int to) const {
   return (from == kHost ? "the host" : name(from)) + " to " + name(to);
 }

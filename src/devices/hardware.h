@@ -66,6 +66,9 @@ class Hardware {
   /// For what is found about other machines, before the pool starts.
   void warn(std::string warning) { warnings_.push_back(std::move(warning)); }
 
+  /// Of one machine's own devices: their budgets, less what another library has since taken of them.
+  Ints budgets_now() const;
+
   /// `cuda:1 to cuda:0`
   std::string name_of_link(int from, int to) const;
 

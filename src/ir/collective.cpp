@@ -17,7 +17,7 @@ std::vector<Inflow> inflows_of(const Graph& program, const Node& node) {
   if (node.op == OpKind::kFetch) return {{kHost, result.bytes()}};
   std::vector<Inflow> inflows;
   for (const Pulls::Copy& copy : body_of<Pulls>(node).copies) {
-    if (copy.from != node.device) inflows.push_back({copy.from, copy.count * item_size(result.dtype)});
+    if (copy.from != node.device) inflows.push_back({copy.from, copy.total() * item_size(result.dtype)});
   }
   return inflows;
 }

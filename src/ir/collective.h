@@ -33,6 +33,12 @@ struct Pulls {
     int64_t source = 0;
     int64_t target = 0;
     int64_t count = 0;
+    /// So many ranges of that length, each a step further on at both ends.
+    int64_t repeats = 1;
+    int64_t source_step = 0;
+    int64_t target_step = 0;
+
+    int64_t total() const { return repeats * count; }
   };
 
   CollectiveKind kind = CollectiveKind::kAllGather;

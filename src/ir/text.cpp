@@ -44,8 +44,10 @@ class ArgPrinter {
   void operator()(const std::shared_ptr<const Pulls>& pulls) const {
     out_ << name_of(pulls->kind) << " of";
     for (const ValueId input : node_.inputs) out_ << " %" << input;
-    for (const Pulls::Copy& copy : pulls->copies)
+    for (const Pulls::Copy& copy : pulls->copies) {
       out_ << ", " << copy.from << '[' << copy.source << ':' << copy.source + copy.count << "] to " << copy.target;
+      if (copy.repeats > 1) out_ << " x " << copy.repeats << " by " << copy.source_step << " and " << copy.target_step;
+    }
   }
 
   void operator()(const std::shared_ptr<const BucketLayout>& /*layout*/) const {

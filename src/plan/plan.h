@@ -32,6 +32,8 @@ struct Problem {
     int pin = kUnpinned;
     /// An optimizer's step replaces it, so it is overwritten only once nothing can fail any more.
     bool updated = false;
+    /// It is a batch, of which each machine loads what its own devices need. So it stays on the host.
+    bool is_loaded = false;
   };
 
   Graph graph;
@@ -172,6 +174,10 @@ struct DeviceGroups {
   std::vector<std::vector<int>> members{};
 
   int leader_of(int device) const { return leaders.empty() || device == kHost ? device : leaders[device]; }
+  int last_of(int leader) const { return leaders.empty() || leader == kHost ? leader : members[leader].back(); }
+  bool has_shared() const {
+    return std::ranges::any_of(members, [](const std::vector<int>& group) { return group.size() > 1; });
+  }
   int size_of(int leader) const {
     return leaders.empty() || leader == kHost ? 1 : static_cast<int>(members[leader].size());
   }
@@ -236,6 +242,11 @@ struct Plan {
   Forecast forecast;
   std::vector<Alternative> alternatives;
 };
+
+/// Whether a machine makes room for all that it will receive when a run starts, and nobody waits for a send.
+inline bool receives_ahead(const Plan& plan, const Cluster& cluster) {
+  return cluster.ranks() > 1 && !cluster.has_collectives() && plan.config.memory.receives_ahead();
+}
 
 /// Is shown the name and the text of each stage that a plan goes through. Each is verified after that.
 using StageObserver = std::function<void(std::string_view stage, const std::string& text)>;

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "devices/cache_folder.h"
-#include "distributed/wire/validate.h"
 #include "observe/explain.h"
 #include "observe/journal.h"
 #include "tutti/error.h"
@@ -84,10 +83,8 @@ Planned PlanCache::build(const std::shared_ptr<PlanRequest>& request, std::span<
     plan = tunes && !request->problem.is_trial ? tuner_->plan(planner_, request->problem, observer)
                                                : planner_.plan(request->problem, observer);
   }
-  auto program = std::make_shared<const Program>(std::move(*plan), cluster_, 0, request);
+  auto program = std::make_shared<const Program>(std::move(*plan), cluster_, request);
   if (tunes) tuner_->watch(program->serial, request->problem, searched ? 0 : choice->program);
-  // A worker that refused it would end the pool, whereas this fails only the one step.
-  if (cluster_.ranks() > 1) wire::validate(program->plan, cluster_);
   const double seconds = seconds_since(start);
   journal().planned(seconds);
   if (request->debug >= 1) {
@@ -102,7 +99,6 @@ Planned PlanCache::resize(PlanFamily& family, const Key& key, const Outline& out
   const auto start = std::chrono::steady_clock::now();
   std::shared_ptr<const Program> program =
       family.resized(key, outline, reserved, [&](const Program& each) { return fits(cluster_, each.plan, reserved); });
-  if (program && cluster_.ranks() > 1) wire::validate(program->plan, cluster_);
   return {.program = std::move(program), .seconds = seconds_since(start)};
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "distributed/transport/workers.h"
+#include "runtime/data.h"
 #include "runtime/exec/waiting.h"
 #include "runtime/tensors.h"
 
@@ -63,7 +64,7 @@ PoolStart::PoolStart(const Config& config, const std::shared_ptr<Workers>& worke
     };
     try {
       const auto own = std::make_shared<Hardware>(config, note);
-      std::shared_ptr<Hardware> whole = workers ? workers->open(own, note) : own;
+      std::shared_ptr<Hardware> whole = workers ? workers->open(own, config, dataset_identity(), note) : own;
       if (config.mesh) config.mesh->check_size(whole->size());
       return whole;
     } catch (const c10::Error& error) {

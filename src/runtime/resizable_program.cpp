@@ -65,14 +65,16 @@ ResizableProgram::Copy ResizableProgram::new_copy() const {
     if (binding.has_new_arguments[n] || (binding.has_new_types[n] && keeps_sizes(plan.program.nodes[n])))
       stale.push_back(n);
   }
-  auto program = std::make_shared<Program>(std::move(plan), request->problem.cluster, 0, request);
+  auto program = std::make_shared<Program>(std::move(plan), request->problem.cluster, request);
   return {std::move(program), std::move(request), std::move(binding), std::move(stale)};
 }
 
 ResizableProgram::Copy& ResizableProgram::free_copy() {
-  // Its own program holds the request too. No other thread can come by a new reference.
-  const auto free = std::ranges::find_if(
-      copies_, [](const Copy& copy) { return copy.program.use_count() == 1 && copy.request.use_count() == 2; });
+  // Its own program holds the request too, and so does rank 0's part of that. No other thread can come by a new
+  // reference.
+  const auto free = std::ranges::find_if(copies_, [](const Copy& copy) {
+    return copy.program.use_count() == 1 && copy.request.use_count() == (copy.program->division ? 3 : 2);
+  });
   std::atomic_thread_fence(std::memory_order_acquire);
   if (free != copies_.end()) return *free;
   if (copies_.size() == kMostCopies) copies_.erase(copies_.begin());

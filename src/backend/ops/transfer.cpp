@@ -40,17 +40,21 @@ at::Tensor seen_by(const at::Tensor& tensor, DistributedBuffer* buffer, bool onl
 }
 
 void upload(const at::Tensor& to, const at::Tensor& from) {
-  Recorder& recorder = Recorder::get();
-  recorder.before_upload(static_cast<int64_t>(to.nbytes()));
+  Recorder::get().before_upload(static_cast<int64_t>(to.nbytes()));
   const std::shared_ptr<Pool> pool = Context::get().pool();
-  ValueRef value;
+  std::shared_ptr<DistributedBuffer> buffer;
   const bool is_parameter = to.requires_grad() || from.requires_grad();
-  pool->on_host([&] { value = value_of(pool->staging().copy(from, type_of(to), is_parameter)); });
-  recorder.record({}, [&](Recording& recording) { write(recording, to, std::move(value)); });
-  recorder.after_upload(to);
+  pool->on_host([&] { buffer = pool->staging().copy(from, type_of(to), is_parameter); });
+  give_contents(to, std::move(buffer));
 }
 
 }  // namespace
+
+void give_contents(const at::Tensor& to, std::shared_ptr<DistributedBuffer> on_host) {
+  Recorder& recorder = Recorder::get();
+  recorder.record({}, [&](Recording& recording) { write(recording, to, value_of(std::move(on_host))); });
+  recorder.after_upload(to);
+}
 
 at::Tensor blank(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
   return at::detail::empty_strided_generic(sizes, strides, storage_allocator(),

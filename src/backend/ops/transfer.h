@@ -41,4 +41,7 @@ void copy_tensor(const at::Tensor& to, const at::Tensor& from);
 /// As a copy, from a tensor that is about to be dropped, so that no node is needed.
 void hand_over(const at::Tensor& from, const at::Tensor& to);
 
+/// As an upload does. The buffer has the tensor's type.
+void give_contents(const at::Tensor& to, std::shared_ptr<DistributedBuffer> on_host);
+
 }  // namespace tutti

@@ -20,8 +20,9 @@ bool suits_host(const ValueRef& value, const Pool& pool) {
   if (!value || value->pin != kUnpinned || value->type->numel() > kMostHostElements) return false;
   const DistributedBuffer* buffer = value->buffer.get();
   return (value->type->dtype == DType::kBool || value->type->dtype == DType::kLong) &&
-         (buffer == nullptr || (buffer->ready() && buffer->planned(pool.id()).on_host() && !buffer->failure() &&
-                                !buffer->staleness() && buffer->sharding_on(pool.hardware()).on_host()));
+         (buffer == nullptr ||
+          (buffer->ready() && buffer->recipe() == nullptr && buffer->planned(pool.id()).on_host() &&
+           !buffer->failure() && !buffer->staleness() && buffer->sharding_on(pool.hardware()).on_host()));
 }
 
 bool suits_host(const PendingOp& op, const Pool& pool) {

@@ -149,7 +149,8 @@ class Batch {
                            value.parameter != nullptr,
                            settles(value),
                            pin_of(value),
-                           updated[i]};
+                           updated[i],
+                           is_loaded(value)};
     }
     find_new_state(*request);
     return request;
@@ -236,9 +237,14 @@ class Batch {
   /// A pin that is beyond a later, smaller pool means nothing.
   int pin_of(const Value& value) const { return value.pin < pool_.hardware().size() ? value.pin : kUnpinned; }
 
+  bool is_loaded(const Value& value) const {
+    return value.buffer->recipe() != nullptr && value.buffer->planned(pool_.id()).on_host() &&
+           pin_of(value) == kUnpinned;
+  }
+
   /// An upload that is read again is no batch. Moving what is on a device costs more, and takes more reads to pay.
   bool settles(const Value& value) const {
-    if (pool_.hardware().cluster().shared_memory || !facts_[value.id].held) return false;
+    if (pool_.hardware().cluster().shared_memory || !facts_[value.id].held || is_loaded(value)) return false;
     return value.buffer->planned(pool_.id()).on_host() ? value.launches != 0 : value.launches == kLaunchesToMove;
   }
 
@@ -247,7 +253,7 @@ class Batch {
   bool is_unplaced(const Value& value) const {
     const Cluster& cluster = pool_.hardware().cluster();
     return is_tracked_ && value.parameter != nullptr && !value.is_placed && !value.is_update && cluster.size() > 1 &&
-           cluster.has_collectives();
+           cluster.is_one_machine_of_accelerators();
   }
 
   ValueId number(ValueRef value) {
@@ -325,7 +331,7 @@ class Batch {
 
   int64_t traits_of(const Value& input, bool donated) const {
     return (donated ? 1 : 0) + (input.parameter != nullptr ? 2 : 0) + (settles(input) ? 4 : 0) +
-           (input.is_gradient ? 8 : 0) + (is_unplaced(input) ? 16 : 0) + 32 * input.pin;
+           (input.is_gradient ? 8 : 0) + (is_unplaced(input) ? 16 : 0) + (is_loaded(input) ? 32 : 0) + 64 * input.pin;
   }
 
   void add_input(const Value& value, bool donated) {

@@ -13,7 +13,7 @@ bool send_ahead(Value& upload, Pool& pool, const Config& config) {
   const auto size = std::ranges::find_if(shape, [&](int64_t each) { return each >= cluster.size(); });
   // The bytes of a storage that `torch.load` has read are yet to get their type and shape.
   const bool is_untyped = upload.type->dtype == DType::kByte && shape.size() == 1;
-  if (!cluster.has_collectives() || size == shape.end() || is_untyped) return false;
+  if (!cluster.is_one_machine_of_accelerators() || size == shape.end() || is_untyped) return false;
 
   std::vector<int> devices(cluster.size());
   std::iota(devices.begin(), devices.end(), 0);

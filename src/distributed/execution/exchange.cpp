@@ -23,49 +23,47 @@ Exchange::Exchange(const Plan& plan, const Routes& routes, const Hardware& hardw
       routes_(routes),
       hardware_(hardware),
       process_group_(*hardware.process_group()),
-      direct_(process_group_.direct_links()),
-      messages_(routes.messages.size()),
+      traffic_(routes.legs.size()),
       polls_(routes.consensuses.size()) {
   const auto devices = std::ranges::count(hardware.cluster().devices, hardware.rank(), &Cluster::Device::rank);
   for (Poll& poll : polls_) poll.missing = static_cast<int>(devices);
 }
 
-Exchange::Message& Exchange::message(int node) {
-  return messages_[std::ranges::lower_bound(routes_.messages, node) - routes_.messages.begin()];
+std::vector<ProcessGroup::Pending> Exchange::begin(int leg, const at::Tensor& tensor, bool sends) {
+  std::vector<ProcessGroup::Pending> pending;
+  for (const Routes::Message& message : routes_.legs[leg].messages) {
+    if (message.sends != sends || message.bytes == 0) continue;
+    const at::Tensor bytes = byte_range(tensor, message.offset, message.bytes);
+    const int peer = hardware_.cluster().rank_of(message.peer);
+    const int tag = tags::kMessages + message.tag;
+    pending.push_back(sends ? process_group_.send(bytes, peer, tag) : process_group_.receive(bytes, peer, tag));
+  }
+  return pending;
 }
 
-const DirectLinks* Exchange::direct_way(int node) const {
-  return direct_ && direct_->joins(plan_.steps[node].sender, plan_.program.nodes[node].device) ? direct_.get()
-                                                                                               : nullptr;
+void Exchange::send(int leg, const at::Tensor& source) {
+  const std::scoped_lock lock(traffic_[leg].mutex);
+  traffic_[leg].going = begin(leg, source, true);
 }
 
-void Exchange::send(int node, const at::Tensor& tensor) {
-  Message& own = message(node);
+void Exchange::expect(int leg) {
+  Traffic& own = traffic_[leg];
   const std::scoped_lock lock(own.mutex);
-  const int peer = hardware_.cluster().rank_of(plan_.program.nodes[node].device);
-  own.pending = process_group_.send(tensor, peer, tags::kMessages + node);
+  if (std::exchange(own.is_expected, true)) return;
+  const Node& node = plan_.program.nodes[routes_.legs[leg].node];
+  own.room = empty_of(plan_.program.values[node.outputs.front()], hardware_.device(node.device).pinned_allocator());
+  own.coming = begin(leg, own.room, false);
 }
 
-void Exchange::expect(int node) {
-  Message& own = message(node);
+at::Tensor Exchange::take(int leg) {
+  expect(leg);
+  return std::move(traffic_[leg].room);
+}
+
+void Exchange::await(int leg, bool sends) {
+  Traffic& own = traffic_[leg];
   const std::scoped_lock lock(own.mutex);
-  if (std::exchange(own.is_begun, true)) return;
-  const Node& transfer = plan_.program.nodes[node];
-  own.room =
-      empty_of(plan_.program.values[transfer.outputs.front()], hardware_.device(transfer.device).pinned_allocator());
-  own.pending =
-      process_group_.receive(own.room, hardware_.cluster().rank_of(plan_.steps[node].sender), tags::kMessages + node);
-}
-
-at::Tensor Exchange::take(int node) {
-  expect(node);
-  return std::move(message(node).room);
-}
-
-void Exchange::await(int node) {
-  Message& own = message(node);
-  const std::scoped_lock lock(own.mutex);
-  process_group_.wait(std::move(own.pending));
+  process_group_.wait(std::exchange(sends ? own.going : own.coming, {}));
 }
 
 void Exchange::vote_if_due(int device, int count, c10::function_ref<bool()> has_failed) {
@@ -106,7 +104,9 @@ bool Exchange::has_failed_elsewhere(int node) {
 
 void Exchange::finish() {
   for (std::vector<ProcessGroup::Pending>& command : commands_) process_group_.wait(std::move(command));
-  for (const int node : routes_.messages) await(node);
+  for (int leg = 0; leg < std::ssize(traffic_); ++leg) {
+    for (const bool sends : {false, true}) await(leg, sends);
+  }
   for (Poll& poll : polls_) {
     count_votes(poll);
     process_group_.wait(std::move(poll.sent));

@@ -1,4 +1,4 @@
-// What one machine sends and receives during one run.
+// What one machine sends and receives through its host during one run.
 //
 //   sender's worker     ── make ─┬─ … ─────────────────────── overwrite, or end ──
 //   c10d                         └─ send ── wire ─┐        ┌┘
@@ -8,31 +8,29 @@
 #include <atomic>
 #include <mutex>
 
-#include "distributed/transport/direct_links.h"
+#include "devices/hardware.h"
 #include "distributed/transport/process_group.h"
 #include "distributed/wire/routes.h"
 
 namespace tutti {
 
-/// Messages are named by their nodes. Any thread may call anything, and everything throws once the process group is
-/// lost.
+/// Legs are named by their places in the routes. Any thread may call anything, and everything throws once the process
+/// group is lost.
 class Exchange {
  public:
   Exchange(const Plan& plan, const Routes& routes, const Hardware& hardware);
 
-  /// Null unless the message goes straight from one accelerator to another. What follows is for the other messages.
-  const DirectLinks* direct_way(int node) const;
+  /// From a dense tensor on the host, which is held until the leg is awaited.
+  void send(int leg, const at::Tensor& source);
 
-  /// Of a dense tensor on the host, which is held until the message is awaited.
-  void send(int node, const at::Tensor& tensor);
+  /// Makes room on the host for the leg's result and lets its messages come, unless that has been done. Only its
+  /// device's worker calls these.
+  void expect(int leg);
+  /// That room, which holds its data once it has been awaited.
+  at::Tensor take(int leg);
 
-  /// Makes room on the host and lets the message come, unless that has been done. Only its device's worker calls these.
-  void expect(int node);
-  /// Its room, which holds its data once it has been awaited.
-  at::Tensor take(int node);
-
-  /// Until it has come or gone.
-  void await(int node);
+  /// Until what it sends has gone, or what it receives has come.
+  void await(int leg, bool sends);
 
   /// Says that `device` has done `count` steps. If its machine can now vote, it calls `has_failed` and does.
   void vote_if_due(int device, int count, c10::function_ref<bool()> has_failed);
@@ -47,10 +45,11 @@ class Exchange {
   void finish();
 
  private:
-  struct Message {
+  struct Traffic {
     std::mutex mutex;
-    bool is_begun = false;
-    ProcessGroup::Pending pending;
+    bool is_expected = false;
+    std::vector<ProcessGroup::Pending> going;
+    std::vector<ProcessGroup::Pending> coming;
     at::Tensor room;
   };
 
@@ -63,15 +62,14 @@ class Exchange {
     std::vector<at::Tensor> votes;
   };
 
-  Message& message(int node);
+  std::vector<ProcessGroup::Pending> begin(int leg, const at::Tensor& tensor, bool sends);
   bool count_votes(Poll& poll);
 
   const Plan& plan_;
   const Routes& routes_;
   const Hardware& hardware_;
   ProcessGroup& process_group_;
-  std::shared_ptr<const DirectLinks> direct_;
-  std::vector<Message> messages_;
+  std::vector<Traffic> traffic_;
   std::vector<Poll> polls_;
   std::once_flag listening_;
   std::vector<std::vector<ProcessGroup::Pending>> commands_;

@@ -25,6 +25,7 @@ constexpr std::array kSwitches{
     Switch{&Context::deterministicCuDNN, &Context::setDeterministicCuDNN},
     Switch{&Context::userEnabledMkldnn, &Context::setUserEnabledMkldnn},
     Switch{&Context::deterministicMkldnn, &Context::setDeterministicMkldnn},
+    Switch{&Context::allowFP16BF16ReductionMathSDP, &Context::setAllowFP16BF16ReductionMathSDP},
     Switch{&Context::allowFP16AccumulationCuBLAS, &Context::setAllowFP16AccumulationCuBLAS},
 };
 

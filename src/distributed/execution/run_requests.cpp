@@ -1,13 +1,78 @@
 #include "distributed/execution/run_requests.h"
 
 #include <algorithm>
+#include <bit>
+#include <ctime>
 
 #include "distributed/execution/flags.h"
 #include "distributed/transport/workers.h"
 #include "distributed/wire/codec.h"
 #include "distributed/wire/validate.h"
+#include "runtime/data.h"
+#include "runtime/exec/division.h"
 
 namespace tutti {
+namespace {
+
+double thread_seconds() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
+
+/// Zeros of two signs are equal, and give different results.
+bool is_same(const Number& a, const Number& b) {
+  const auto* real = std::get_if<double>(&a);
+  return a == b && !std::holds_alternative<std::complex<double>>(a) &&
+         (real == nullptr || std::bit_cast<uint64_t>(*real) == std::bit_cast<uint64_t>(std::get<double>(b)));
+}
+
+wire::RunRequest request_for(RunState& run, Division& division) {
+  wire::RunRequest request{.given = run.inputs.given,
+                           .spared = run.inputs.spared,
+                           .first_output = run.hardware->workers()->reserve(std::ssize(division.output_ranks) + 1),
+                           .failed = run.faults.has_failed(),
+                           .flags = global_flags(),
+                           .flushes_denormals = run.launch.flushes_denormals};
+  const std::vector<Number>& numbers = run.launch.numbers;
+  for (int slot = 0; slot < std::ssize(numbers); ++slot) {
+    if (slot >= std::ssize(division.numbers) || !is_same(numbers[slot], division.numbers[slot]))
+      request.numbers.push_back({slot, numbers[slot]});
+  }
+  division.numbers = numbers;
+  for (int input = 0; input < std::ssize(run.remote_inputs); ++input) {
+    const at::Tensor& remote = run.remote_inputs[input];
+    request.inputs.push_back(remote.defined() ? Workers::handle_of(remote) : wire::kNoHandle);
+    if (run.launch.request->problem.inputs[input].is_loaded && run.whole_plan().input_shardings[input].on_host())
+      request.loads.push_back({input, *run.launch.inputs[input].buffer->recipe()});
+  }
+  return request;
+}
+
+void merge(RunState& run, const wire::RunReply& reply, const Division::Machine& machine) {
+  const auto devices = std::ranges::equal_range(run.cluster().devices, machine.rank, {}, &Cluster::Device::rank);
+  wire::validate(reply, run.whole_plan(), machine.nodes.size(), devices.size());
+  if (const auto& failure = reply.failure) {
+    const int kind = std::clamp(failure->kind, 0, static_cast<int>(Failure::Kind::kDevice));
+    run.faults.fail_elsewhere({failure->cause, static_cast<Failure::Kind>(kind)},
+                              failure->node < 0 ? -1 : machine.nodes[failure->node]);
+  }
+  for (const int node : reply.tainted) run.faults.taint_elsewhere(machine.nodes[node]);
+  if (reply.all_tainted) run.faults.taint_all();
+  for (size_t i = 0; i < reply.clobbered.size(); ++i) {
+    if (reply.clobbered[i]) run.inputs.clobbered[i] = true;
+  }
+  auto device = static_cast<int>(devices.begin() - run.cluster().devices.begin());
+  for (const wire::RunReply::Device& theirs : reply.devices) {
+    Tally& tally = run.tallies[device];
+    tally.flops = theirs.flops;
+    tally.busy_seconds = theirs.busy_seconds;
+    for (const int node : theirs.unsplit) tally.unsplit.push_back(machine.nodes[node]);
+    run.hardware->workers()->note_peak(device++, theirs.peak_bytes);
+  }
+}
+
+}  // namespace
 
 void across_machines(RunState& run, c10::function_ref<void()> work) {
   try {
@@ -17,75 +82,65 @@ void across_machines(RunState& run, c10::function_ref<void()> work) {
   }
 }
 
-void RunRequests::send(Exchange& exchange) {
-  Workers& workers = *run_.hardware->workers();
+void request_run(RunState& run, Exchange& exchange) {
+  Workers& workers = *run.hardware->workers();
   workers.process_group().check();
-  const Program& program = *run_.program;
-  const std::vector<int>& ranks = program.routes->ranks;
-  if (ranks.size() == 1) return;
-  const Graph& graph = run_.plan().program;
-  const std::vector<Part> parts = run_.plan().input_parts();
-  sent_at_ = run_.seconds_at(Progress::Clock::now());
-  first_output_ = workers.reserve(std::ssize(graph.outputs) + 1);
-  program.names.resize(workers.process_group().size());
-  for (const int rank : std::span(ranks).subspan(1)) {
-    at::Tensor& name = program.names[rank];
-    if (!name.defined()) {
-      name = workers.remote_handle(rank, workers.reserve(1));
-      exchange.hold(workers.post(rank, wire::Define{Workers::handle_of(name), {run_.program, &run_.plan()}}));
+  Division& division = *run.whole->division;
+  if (division.machines.size() == 1) return;
+  const double start = thread_seconds();
+  const int64_t bytes_before = workers.bytes_posted();
+  run.requested_at = run.seconds_at(Progress::Clock::now());
+  wire::RunRequest request = request_for(run, division);
+  for (Division::Machine& machine : std::span(division.machines).subspan(1)) {
+    if (!machine.name.defined()) {
+      machine.name = workers.remote_handle(workers.reserve(1), machine.rank, machine.rank);
+      exchange.hold(workers.post(machine.rank,
+                                 wire::Define{Workers::handle_of(machine.name), std::exchange(machine.unsent, {})}));
     }
-    wire::RunRequest request{.plan = Workers::handle_of(name),
-                             .numbers = run_.launch.numbers,
-                             .spared = run_.inputs.spared,
-                             .first_output = first_output_,
-                             .failed = run_.faults.has_failed(),
-                             .flags = global_flags(),
-                             .flushes_denormals = run_.launch.flushes_denormals};
-    for (const auto [input, device] : parts) {
-      const at::Tensor& part = run_.values[graph.inputs[request.inputs.size()]];
-      const bool is_there = part.defined() && run_.cluster().rank_of(device) == rank;
-      request.inputs.push_back({is_there ? Workers::handle_of(part) : wire::kNoHandle, run_.inputs.given[input]});
-    }
-    exchange.hold(workers.post(rank, std::move(request)));
+    request.plan = Workers::handle_of(machine.name);
+    exchange.hold(workers.post(machine.rank, request));
+  }
+  run.control_bytes += workers.bytes_posted() - bytes_before;
+  run.control_seconds += thread_seconds() - start;
+  for (const auto& [first, last] : division.output_ranks) {
+    const wire::Handle handle = request.first_output + std::ssize(run.remote_outputs);
+    run.remote_outputs.push_back(last > 0 ? workers.remote_handle(handle, first, last) : at::Tensor());
   }
 }
 
-void RunRequests::merge_replies() {
-  for (const int rank : std::span(run_.program->routes->ranks).subspan(1))
-    merge(wire::decode<wire::RunReply>(run_.hardware->process_group()->take(rank, tags::kRunReply)), rank);
-}
-
-void RunRequests::merge(const wire::RunReply& reply, int rank) {
-  const Plan& plan = run_.plan();
-  wire::validate(reply, plan, run_.cluster(), rank);
-  if (const auto& failure = reply.failure) {
-    const int kind = std::clamp(failure->kind, 0, static_cast<int>(Failure::Kind::kDevice));
-    run_.faults.fail(Failure{failure->cause, static_cast<Failure::Kind>(kind)}, failure->node);
+void merge_replies(RunState& run) {
+  std::vector<at::Tensor> outputs = std::exchange(run.remote_outputs, {});
+  const double start = thread_seconds();
+  std::vector<bool> is_kept(outputs.size(), true);
+  for (const Division::Machine& machine : std::span(run.whole->division->machines).subspan(1)) {
+    const std::string bytes = run.hardware->process_group()->take(machine.rank, tags::kRunReply);
+    const auto reply = wire::decode<wire::RunReply>(bytes);
+    merge(run, reply, machine);
+    for (size_t i = 0; i < is_kept.size(); ++i) is_kept[i] = is_kept[i] && reply.kept[i];
+    run.control_bytes += std::ssize(bytes);
   }
-  for (const int node : reply.tainted) run_.faults.taint(node);
-  if (reply.all_tainted) run_.faults.taint_all();
-  for (size_t i = 0; i < reply.clobbered.size(); ++i) {
-    if (reply.clobbered[i]) run_.inputs.clobbered[i] = true;
+  run.control_seconds += thread_seconds() - start;
+  // Not before now, since a worker that is told to free an output must have it by then.
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!is_kept[i]) outputs[i].reset();
   }
-  Workers& workers = *run_.hardware->workers();
-  for (int i = 0; i < std::ssize(reply.kept); ++i) {
-    if (reply.kept[i]) run_.values[plan.program.outputs[i]] = workers.remote_handle(rank, first_output_ + i);
-  }
-  auto theirs = reply.devices.begin();
-  for (int device = 0; device < run_.cluster().size(); ++device) {
-    if (run_.cluster().rank_of(device) != rank) continue;
-    run_.tallies[device] = {theirs->flops, theirs->busy_seconds, theirs->bytes_from, theirs->unsplit};
-    workers.note_peak(device, theirs->peak_bytes);
-    // The clocks differ, so its run is taken to have begun when it was requested.
-    for (size_t step = 0; step < plan.device_nodes[device].size(); ++step)
-      run_.record.spans[plan.device_nodes[device][step]] = {sent_at_ + theirs->times[2 * step],
-                                                            sent_at_ + theirs->times[2 * step + 1]};
-    ++theirs;
-  }
+  run.remote_outputs = std::move(outputs);
 }
 
 void RequestedRun::bind(RunState& run) {
-  for (size_t i = 0; i < inputs.size(); ++i) run.values.set(run.plan().program.inputs[i], std::move(inputs[i]));
+  const std::vector<ValueId>& values = run.plan().program.inputs;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto load =
+        std::ranges::find(request.loads, run.program->input_places[i].owner, &wire::RunRequest::Load::input);
+    try {
+      if (load != request.loads.end())
+        inputs[i] = load_uploaded_rows(load->recipe, *run.program, values[i], run.launch.numbers);
+    } catch (const std::exception& error) {
+      run.faults.fail(
+          Failure::of("loading a batch on " + run.hardware->process_group()->name(run.hardware->rank()), error));
+    }
+    run.values.set(values[i], std::move(inputs[i]));
+  }
   inputs.clear();
   run.inputs.spared = request.spared;
   if (request.failed) run.faults.mark_failed();
@@ -97,23 +152,23 @@ void RequestedRun::hand_back(RunState& run) {
   if (const FailureRef& failure = run.faults.failure())
     reply.failure = {failure->cause, static_cast<int>(failure->kind), run.faults.failed_node()};
   reply.clobbered.assign(run.inputs.clobbered.begin(), run.inputs.clobbered.end());
+  reply.kept.assign(run.plan().output_shardings.size(), true);
   std::vector<at::Tensor> outputs;
   for (const ValueId output : run.plan().program.outputs) {
+    if (!run.values[output].defined()) reply.kept[run.program->output_places[outputs.size()].owner] = false;
     outputs.push_back(std::move(run.values[output]));
-    reply.kept.push_back(outputs.back().defined());
   }
   run.values.clear();
   for (int device = 0; device < run.hardware->size(); ++device) {
-    if (!run.hardware->is_local(device)) continue;
     const Tally& tally = run.tallies[device];
-    reply.devices.push_back(
-        {tally.flops, tally.busy_seconds, run.hardware->device(device).peak_bytes(), tally.bytes_from, tally.unsplit});
-    for (const int node : run.plan().device_nodes[device]) {
-      for (const double time : {run.record.spans[node].begin, run.record.spans[node].end})
-        reply.devices.back().times.push_back(static_cast<float>(time));
-    }
+    if (run.hardware->is_local(device))
+      reply.devices.push_back(
+          {tally.flops, tally.busy_seconds, run.hardware->device(device).peak_bytes(), tally.unsplit});
   }
-  across_machines(run, [&] { done(std::move(outputs), std::move(reply)); });
+  std::vector<float> times;
+  for (const auto [begin, end] : run.record.spans)
+    times.insert(times.end(), {static_cast<float>(begin), static_cast<float>(end)});
+  across_machines(run, [&] { done(std::move(outputs), reply, std::move(times)); });
 }
 
 }  // namespace tutti

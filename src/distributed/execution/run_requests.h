@@ -13,22 +13,9 @@ namespace tutti {
 /// Any error of `work` ends the pool, since a message that is not sent or not received would leave a machine waiting.
 void across_machines(RunState& run, c10::function_ref<void()> work);
 
-/// Rank 0's side.
-class RunRequests {
- public:
-  explicit RunRequests(RunState& run) : run_(run) {}
-
-  /// To each machine that has a part in the run, after the plan if that is new to it.
-  void send(Exchange& exchange);
-  void merge_replies();
-
- private:
-  void merge(const wire::RunReply& reply, int rank);
-
-  RunState& run_;
-  double sent_at_ = 0;
-  int64_t first_output_ = 0;
-};
+/// Rank 0's side. Each machine that has a part in the run is asked, after it has been sent its plan if that is new.
+void request_run(RunState& run, Exchange& exchange);
+void merge_replies(RunState& run);
 
 /// A worker's side.
 struct RequestedRun final : Assignment {
@@ -36,10 +23,10 @@ struct RequestedRun final : Assignment {
   void hand_back(RunState& run) override;
 
   wire::RunRequest request;
-  /// One for each input of the program, undefined unless it is on this machine.
+  /// One for each input of the program, undefined if it has no value or is yet to be loaded.
   std::vector<at::Tensor> inputs;
-  /// Is called with the program's outputs, likewise, when the run is over.
-  std::function<void(std::vector<at::Tensor>, wire::RunReply)> done;
+  /// Is called when the run is over, with the program's outputs and the reply to `wire::AskTimes`.
+  std::function<void(std::vector<at::Tensor>, const wire::RunReply&, std::vector<float>)> done;
 };
 
 }  // namespace tutti

@@ -64,37 +64,7 @@ class C10dTransport final : public Transport {
   c10::intrusive_ptr<c10d::Backend> backend_;
 };
 
-/// With NCCL, `wait` only makes the current stream wait.
-class C10dDeviceTransport final : public DeviceTransport {
- public:
-  explicit C10dDeviceTransport(c10::intrusive_ptr<c10d::Backend> backend) : backend_(std::move(backend)) {
-    if (!backend_) throw Error("no backend was made for an accelerator.");
-  }
-
-  void send(const at::Tensor& tensor, int peer) override {
-    std::vector tensors{tensor};
-    backend_->send(tensors, peer, 0)->wait();
-  }
-
-  void receive(const at::Tensor& tensor, int peer) override {
-    std::vector tensors{tensor};
-    backend_->recv(tensors, peer, 0)->wait();
-  }
-
-  void abort() override { backend_->abort(); }
-
- private:
-  c10::intrusive_ptr<c10d::Backend> backend_;
-};
-
 }  // namespace
-
-DeviceTransports c10d_transports(const DeviceBackends& backends) {
-  if (!backends.make) return {};
-  return {backends.type, [make = backends.make](const std::string& name, int rank, int size) {
-            return std::make_unique<C10dDeviceTransport>(make(name, rank, size));
-          }};
-}
 
 std::unique_ptr<Transport> c10d_transport(const c10::intrusive_ptr<c10d::Store>& store,
                                           const c10::intrusive_ptr<c10d::Backend>& backend) {

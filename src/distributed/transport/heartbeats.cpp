@@ -9,6 +9,7 @@
 #include <array>
 #include <thread>
 
+#include "distributed/transport/direct_links.h"
 #include "distributed/transport/process_group.h"
 #include "distributed/wire/codec.h"
 #include "tutti/error.h"
@@ -134,6 +135,12 @@ void ProcessGroup::keep_judging() {
   std::vector<double> silent(size());
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kHeartbeatInterval, [&] { return closed_ || lost_; })) {
+    if (const auto device = uses_direct_links_ ? direct_links_.back()->failed_device() : std::nullopt) {
+      lock.unlock();
+      lose("NCCL has reported an error on " + *device + " of " + name(rank()) +
+           ": a link between machines has failed. NCCL_DEBUG=INFO may say why, and TUTTI_LINKS=host avoids NCCL.");
+      return;
+    }
     const double limit = std::max(kLeastSilence, kSilentFraction * timeout_);
     for (const int peer : watched()) {
       silent[peer] = std::exchange(seen[peer], heartbeats_[peer].count) == heartbeats_[peer].count

@@ -13,6 +13,7 @@
 #include "distributed/transport/workers.h"
 #include "distributed/wire/codec.h"
 #include "distributed/wire/validate.h"
+#include "tutti/error.h"
 
 namespace tutti {
 namespace {
@@ -22,6 +23,9 @@ constexpr double kProbeSeconds = 0.02;
 constexpr int64_t kLargestProbe = int64_t{16} << 20;
 /// A link's stored figure stands as long as a fresh one is within this factor of it.
 constexpr double kSteady = 2;
+/// The direct links have this fraction of the timeout to connect and pass their check, and no less than this.
+constexpr double kConnectingFraction = 1.0 / 3;
+constexpr double kLeastConnectingSeconds = 5;
 
 /// Another machine's device. Nothing runs on it here.
 class RemoteDevice final : public Device {
@@ -123,52 +127,67 @@ LinkSpeed Workers::measure(int from, int to) {
   return speed;
 }
 
-void Workers::connect(const std::shared_ptr<Hardware>& own, const std::vector<bool>& able, Cluster& whole) {
-  process_group_->use(nullptr);
-  wire::Connect command{.seed = *static_cast<const uint64_t*>(random_words(1).const_data_ptr()), .memory = INT64_MAX};
+/// Returns whether the pool has direct links.
+bool Workers::connect(const std::shared_ptr<Hardware>& own, const std::vector<bool>& able, Cluster& whole) {
+  wire::Connect command{.seed = *static_cast<const uint64_t*>(random_words(1).const_data_ptr()),
+                        .memory = INT64_MAX,
+                        .seconds = std::max(kLeastConnectingSeconds, kConnectingFraction * process_group_->timeout())};
   for (int device = 0; device < whole.size(); ++device) {
     if (!able[device]) continue;
     command.members.push_back({device, whole.rank_of(device)});
     command.memory = std::min(command.memory, whole.devices[device].memory);
   }
-  if (command.members.empty() || command.members.front().rank == command.members.back().rank) return;
+  if (command.members.empty() || command.members.front().rank == command.members.back().rank) return false;
+  // A collective goes one way for all its devices.
+  if (whole.has_collectives() && std::ssize(command.members) < whole.size()) return false;
   for (int rank = 1; rank < process_group_->size(); ++rank) process_group_->wait(post(rank, command));
-  const auto links = std::make_shared<const DirectLinks>(own, 0, command, process_group_->device_transports);
-  process_group_->use(links);
   wire::Probe worst;
   for (int rank = 0; rank < process_group_->size(); ++rank) {
-    wire::Probe found =
-        rank == 0 ? links->probe() : wire::decode<wire::Probe>(process_group_->take(rank, tags::kReply));
+    wire::Probe found = rank == 0 ? process_group_->try_links(own, command)
+                                  : wire::decode<wire::Probe>(process_group_->take(rank, tags::kReply));
     if (!found.fault.empty()) found.fault = label_of(rank) + "/" + found.fault;
     worst.add(found);
+    const auto devices = std::ranges::equal_range(whole.devices, rank, {}, &Cluster::Device::rank);
+    if (found.memory.size() != devices.size()) wire::refuse("a machine's description is incomplete");
+    for (size_t i = 0; i < devices.size(); ++i)
+      devices.begin()[static_cast<std::ptrdiff_t>(i)].memory = found.memory[i];
   }
   if (!worst.fault.empty()) {
-    process_group_->use(nullptr);
     own->warn("a direct link between machines failed its check at " + worst.fault +
               (worst.fault.ends_with('.') ? "" : ".") +
               " All their copies go through the hosts, which is slower. NCCL_DEBUG=INFO may say why.");
-    return;
+    return false;
   }
-  if (own->assumed() && own->assumed()->network) return;
+  const std::optional<AssumedFigures>& assumed = own->assumed();
   const std::string key =
       c10::str(" of the direct links of ", process_group_->name(0), " with ", command.members.size());
-  const LinkSpeed speed{steadied("speed" + key, 1 / worst.seconds_per_byte), steadied("latency" + key, worst.latency)};
+  LinkSpeed speed = assumed && assumed->network ? *assumed->network
+                    : assumed && assumed->card  ? *assumed->card
+                                                : LinkSpeed{steadied("speed" + key, 1 / worst.seconds_per_byte),
+                                                            steadied("latency" + key, worst.latency)};
+  speed.is_direct = true;
   for (const auto [from, here] : command.members) {
     for (const auto [to, there] : command.members) {
       if (here != there) whole.link(from, to) = speed;
     }
   }
+  return true;
 }
 
-std::shared_ptr<Hardware> Workers::open(const std::shared_ptr<Hardware>& own,
-                                        const std::function<void(std::string)>& doing) {
-  const std::scoped_lock lock(opening_);
+std::shared_ptr<Hardware> Workers::open(const std::shared_ptr<Hardware>& own, const Config& config,
+                                        const std::string& dataset, const std::function<void(std::string)>& doing) {
+  const std::scoped_lock lock(asking_);
   std::vector<Cluster> machines{own->cluster()};
   std::vector<bool> able = DirectLinks::candidates(*own, process_group_->device_transports);
   for (int rank = 1; rank < process_group_->size(); ++rank) {
     doing("waiting for " + process_group_->name(rank) + " to open its devices");
-    process_group_->wait(post(rank, wire::Describe{}));
-    const auto [machine, direct, warnings] = wire::decode<wire::Description>(process_group_->take(rank, tags::kReply));
+    process_group_->wait(post(rank, wire::Describe{config.given_devices, config.given_memory}));
+    const auto [machine, direct, warnings, its_dataset] =
+        wire::decode<wire::Description>(process_group_->take(rank, tags::kReply));
+    if (!dataset.empty() && its_dataset != dataset) {
+      throw Error(process_group_->name(rank) + " has " + (its_dataset.empty() ? "no dataset" : its_dataset) + ", but " +
+                  label_of(0) + " has " + dataset + ". Give every machine the same --data.");
+    }
     wire::validate(machines.emplace_back(machine));
     for (const std::string& warning : warnings) own->warn("on " + process_group_->name(rank) + ", " + warning);
     if (direct.size() != machine.devices.size()) wire::refuse("a machine's description is incomplete");
@@ -213,9 +232,10 @@ std::shared_ptr<Hardware> Workers::open(const std::shared_ptr<Hardware>& own,
     }
   }
   wire::validate(whole);
-  doing("checking the direct links between the machines. If that is what hangs, set TUTTI_LINKS=host");
-  connect(own, able, whole);
-  const wire::Open command{whole, process_group_->direct_links() != nullptr};
+  doing("checking the direct links between the machines");
+  const bool is_direct = connect(own, able, whole);
+  process_group_->use_links(is_direct);
+  const wire::Open command{whole, is_direct};
   for (int rank = 1; rank < process_group_->size(); ++rank) process_group_->wait(post(rank, command));
   return std::make_shared<Hardware>(*own, std::move(whole), process_group_, shared_from_this());
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <future>
 #include <thread>
 #include <utility>
 
@@ -47,12 +46,32 @@ void ProcessGroup::check() const {
 
 std::shared_ptr<const DirectLinks> ProcessGroup::direct_links() const {
   const std::scoped_lock lock(mutex_);
-  return direct_links_.back();
+  return uses_direct_links_ ? direct_links_.back() : nullptr;
 }
 
-void ProcessGroup::use(std::shared_ptr<const DirectLinks> links) {
+void ProcessGroup::abort_links() {
+  std::unique_lock lock(mutex_);
+  uses_direct_links_ = false;
+  if (direct_links_.empty()) return;
+  const std::shared_ptr<DirectLinks> last = direct_links_.back();
+  lock.unlock();
+  last->abort();
+}
+
+wire::Probe ProcessGroup::try_links(const std::shared_ptr<const Hardware>& own, const wire::Connect& command) {
+  abort_links();
+  const auto links = std::make_shared<DirectLinks>(own, rank(), command, device_transports);
+  {
+    const std::scoped_lock lock(mutex_);
+    direct_links_.push_back(links);
+  }
+  return links->connect([this] { check(); });
+}
+
+void ProcessGroup::use_links(bool are_sound) {
+  if (!are_sound) return abort_links();
   const std::scoped_lock lock(mutex_);
-  direct_links_.push_back(std::move(links));
+  uses_direct_links_ = !direct_links_.empty();
 }
 
 void ProcessGroup::settle(const std::string& cause) {
@@ -61,10 +80,7 @@ void ProcessGroup::settle(const std::string& cause) {
   lost_at_ = Clock::now();
   lost_ = true;
   for (Transport::Work* work : waiting_) work->abort();
-  if (const auto links = direct_links_.back()) {
-    // A driver may hang.
-    std::thread(std::packaged_task<void()>([links] { links->abort(); })).detach();
-  }
+  if (!direct_links_.empty()) std::thread([links = direct_links_.back()] { links->abort(); }).detach();
   changed_.notify_all();
 }
 

@@ -17,13 +17,14 @@
 namespace tutti {
 
 class DirectLinks;
+class Hardware;
 
 namespace tags {
 constexpr int kCommand = 0;
 constexpr int kReply = 1;
 constexpr int kRunReply = 2;
 constexpr int kProbe = 3;
-/// Each of these is a base, to which is added a vote's index, a transfer's node, or a count of the tensors moved
+/// Each of these is a base, to which is added a vote's index, a message's tag, or a count of the tensors moved
 /// outside plans.
 constexpr int kVotes = 4;
 constexpr int kMessages = 16;
@@ -69,9 +70,13 @@ class ProcessGroup : public std::enable_shared_from_this<ProcessGroup> {
   /// Throws if it has been lost.
   void check() const;
 
-  /// The present pool's, or null. They are aborted when the group is lost.
+  /// The present pool's, or null. An error of theirs ends the group.
   std::shared_ptr<const DirectLinks> direct_links() const;
-  void use(std::shared_ptr<const DirectLinks> links);
+  /// Connects and checks new ones, which `use_links` then makes the pool's or gives up. It aborts the old ones.
+  wire::Probe try_links(const std::shared_ptr<const Hardware>& own, const wire::Connect& command);
+  void use_links(bool are_sound);
+
+  double timeout() const { return timeout_; }
 
   /// Set before the first pool starts.
   DeviceTransports device_transports;
@@ -95,6 +100,7 @@ class ProcessGroup : public std::enable_shared_from_this<ProcessGroup> {
 
   [[noreturn]] void lose_peer(int peer, const std::exception& error);
   void greet();
+  void abort_links();
   std::vector<int> watched() const;
   void exchange_heartbeats(int64_t count);
   void keep_beating();
@@ -111,7 +117,8 @@ class ProcessGroup : public std::enable_shared_from_this<ProcessGroup> {
   std::function<std::pair<int64_t, std::string>()> activity_;
   std::vector<wire::Heartbeat> heartbeats_;
   /// Those of earlier pools are kept too, since a backend's end waits for its peers.
-  std::vector<std::shared_ptr<const DirectLinks>> direct_links_{nullptr};
+  std::vector<std::shared_ptr<DirectLinks>> direct_links_;
+  bool uses_direct_links_ = false;
   /// The cause that this machine would give, and the one that holds.
   std::string proposed_;
   std::string loss_;

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -47,9 +48,25 @@ class Transport {
 /// One accelerator's way to those of other machines. Its copies are queued on the current stream, and have no tags.
 class DeviceTransport {
  public:
+  /// Contiguous bytes, which must last until the stream has passed their copy.
+  struct Piece {
+    at::Tensor bytes;
+    int peer = 0;
+    bool sends = false;
+  };
+
   virtual ~DeviceTransport() = default;
-  virtual void send(const at::Tensor& tensor, int peer) = 0;
-  virtual void receive(const at::Tensor& tensor, int peer) = 0;
+
+  /// If it has no collectives, it makes the copies one after another, so all ranks must list them in one order.
+  virtual void exchange(std::span<const Piece> pieces) = 0;
+
+  virtual bool has_collectives() const = 0;
+  /// Every rank calls these two. The first takes at most one piece each way for a peer.
+  virtual void all_to_all(std::span<const Piece> pieces) = 0;
+  virtual void all_gather(const at::Tensor& all, const at::Tensor& own) = 0;
+
+  /// Any thread may call these two. The first says whether a copy that was queued earlier has failed.
+  virtual bool has_failed() = 0;
   virtual void abort() = 0;
 };
 
@@ -59,6 +76,7 @@ struct DeviceTransports {
   std::function<std::unique_ptr<DeviceTransport>(const std::string& name, int rank, int size)> make{};
 };
 
+/// It sets the environment variables that keep PyTorch's NCCL backend from blocking a thread or ending the process.
 DeviceTransports c10d_transports(const DeviceBackends& backends);
 
 /// Throws `Error` unless the backend is Gloo's.

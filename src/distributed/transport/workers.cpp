@@ -30,8 +30,9 @@ Event in_background(std::packaged_task<void()> task) {
 
 struct Workers::Kept {
   std::shared_ptr<Workers> workers;
-  int rank;
   wire::Handle handle;
+  int first_rank;
+  int last_rank;
 };
 
 at::Tensor empty_of(const Type& type, c10::Allocator* allocator) {
@@ -51,18 +52,41 @@ std::vector<ProcessGroup::Pending> Workers::post(int rank, Body body) {
     command.freed = std::exchange(peer.freed, {});
     command.resets_peaks = std::exchange(peer.resets_peaks, false);
   }
-  return process_group_->post(wire::encode(command), rank, tags::kCommand);
+  const std::string bytes = wire::encode(command);
+  bytes_posted_ += std::ssize(bytes);
+  return process_group_->post(bytes, rank, tags::kCommand);
+}
+
+void Workers::tell(int rank, Body body) {
+  constexpr size_t kMostUnderWay = 16;
+  std::vector<ProcessGroup::Pending> pending = post(rank, std::move(body));
+  Peer& peer = peers_[rank];
+  std::unique_lock lock(peer.mutex);
+  peer.told.push_back(std::move(pending));
+  if (peer.told.size() <= kMostUnderWay) return;
+  std::vector<ProcessGroup::Pending> oldest = std::move(peer.told.front());
+  peer.told.pop_front();
+  lock.unlock();
+  process_group_->wait(std::move(oldest));
+}
+
+std::vector<float> Workers::times_of(int rank, const at::Tensor& plan) {
+  const std::scoped_lock lock(asking_);
+  process_group_->wait(post(rank, wire::AskTimes{handle_of(plan)}));
+  return wire::decode<std::vector<float>>(process_group_->take(rank, tags::kReply));
 }
 
 void Workers::let_go(void* kept) {
   const std::unique_ptr<Kept> owned(static_cast<Kept*>(kept));
-  Peer& peer = owned->workers->peers_[owned->rank];
-  const std::scoped_lock lock(peer.mutex);
-  peer.freed.push_back(owned->handle);
+  for (int rank = std::max(owned->first_rank, 1); rank <= owned->last_rank; ++rank) {
+    Peer& peer = owned->workers->peers_[rank];
+    const std::scoped_lock lock(peer.mutex);
+    peer.freed.push_back(owned->handle);
+  }
 }
 
-at::Tensor Workers::remote_handle(int rank, wire::Handle handle) {
-  c10::DataPtr data(nullptr, new Kept{shared_from_this(), rank, handle}, let_go, c10::kCPU);
+at::Tensor Workers::remote_handle(wire::Handle handle, int first_rank, int last_rank) {
+  c10::DataPtr data(nullptr, new Kept{shared_from_this(), handle, first_rank, last_rank}, let_go, c10::kCPU);
   return at::detail::make_tensor<c10::TensorImpl>(c10::Storage(c10::Storage::use_byte_size_t(), 0, std::move(data)),
                                                   c10::DispatchKeySet(c10::DispatchKey::CPU),
                                                   c10::scalarTypeToTypeMeta(at::kByte));
@@ -76,20 +100,19 @@ const Workers::Kept& Workers::kept_by(const at::Tensor& remote) {
 
 wire::Handle Workers::handle_of(const at::Tensor& remote) { return kept_by(remote).handle; }
 
-at::Tensor Workers::put(int rank, int device, const at::Tensor& tensor, const Type& type) {
-  const wire::Put put{reserve(1), device, type, next_tag()};
+void Workers::put(const at::Tensor& remote, int part, int rank, int device, const at::Tensor& tensor,
+                  const Type& type) {
+  const wire::Put put{handle_of(remote), part, device, type, next_tag()};
   std::vector<ProcessGroup::Pending> pending = post(rank, put);
   pending.push_back(process_group_->send(tensor, rank, put.tag));
   process_group_->wait(std::move(pending));
-  return remote_handle(rank, put.handle);
 }
 
-Arrival Workers::fetch(const at::Tensor& remote, const Type& type) {
-  const Kept& kept = kept_by(remote);
-  const wire::Fetch fetch{kept.handle, type, next_tag()};
+Arrival Workers::fetch(const at::Tensor& remote, int part, int rank, const Type& type) {
+  const wire::Fetch fetch{handle_of(remote), part, type, next_tag()};
   at::Tensor tensor = empty_of(type, c10::GetCPUAllocator());
-  ProcessGroup::Pending arriving = process_group_->receive(tensor, kept.rank, fetch.tag);
-  std::vector<ProcessGroup::Pending> pending = post(kept.rank, fetch);
+  ProcessGroup::Pending arriving = process_group_->receive(tensor, rank, fetch.tag);
+  std::vector<ProcessGroup::Pending> pending = post(rank, fetch);
   pending.push_back(std::move(arriving));
   std::packaged_task<void()> task([process_group = process_group_, pending = std::move(pending)]() mutable {
     process_group->wait(std::move(pending));

@@ -23,24 +23,35 @@ class Workers : public std::enable_shared_from_this<Workers> {
   ProcessGroup& process_group() const { return *process_group_; }
 
   /// A pool of this machine's `own` devices and all the workers', with the links between machines measured.
-  std::shared_ptr<Hardware> open(const std::shared_ptr<Hardware>& own, const std::function<void(std::string)>& doing);
+  /// `dataset` is the identity that all must have, unless it is empty.
+  std::shared_ptr<Hardware> open(const std::shared_ptr<Hardware>& own, const Config& config, const std::string& dataset,
+                                 const std::function<void(std::string)>& doing);
 
   /// A worker carries out its commands in the order in which they were posted.
   std::vector<ProcessGroup::Pending> post(int rank, Body body);
 
+  /// The same, but nobody waits until it has gone.
+  void tell(int rank, Body body);
+
+  /// The bytes of all the commands so far.
+  int64_t bytes_posted() const { return bytes_posted_; }
+
+  /// What the worker replies to `wire::AskTimes`.
+  std::vector<float> times_of(int rank, const at::Tensor& plan);
+
   /// The first of `count` fresh handles.
   wire::Handle reserve(int64_t count) { return next_handle_.fetch_add(count); }
 
-  /// An empty tensor that refers to what a worker keeps under `handle`. When its last copy goes, the next command
-  /// tells the worker to let that go too.
-  at::Tensor remote_handle(int rank, wire::Handle handle);
+  /// An empty tensor that refers to what the workers from `first_rank` to `last_rank` keep under `handle`. When its
+  /// last copy goes, their next commands tell them to let that go too.
+  at::Tensor remote_handle(wire::Handle handle, int first_rank, int last_rank);
   static wire::Handle handle_of(const at::Tensor& remote);
 
-  /// Copies a host tensor that is dense in its type's order to a worker's device, and returns its remote handle.
-  at::Tensor put(int rank, int device, const at::Tensor& tensor, const Type& type);
+  /// Makes a host tensor, which is dense in its type's order, one part of the remote one.
+  void put(const at::Tensor& remote, int part, int rank, int device, const at::Tensor& tensor, const Type& type);
 
-  /// Starts a copy to the host of the tensor that this remote handle refers to.
-  Arrival fetch(const at::Tensor& remote, const Type& type);
+  /// Starts a copy of one part to the host.
+  Arrival fetch(const at::Tensor& remote, int part, int rank, const Type& type);
 
   /// As last reported.
   int64_t peak_bytes(int device);
@@ -56,6 +67,8 @@ class Workers : public std::enable_shared_from_this<Workers> {
     std::mutex mutex;
     std::vector<wire::Handle> freed;
     bool resets_peaks = false;
+    /// What it has been told. A send that is dropped before it has gone is lost.
+    std::deque<std::vector<ProcessGroup::Pending>> told;
   };
   struct Kept;
 
@@ -63,15 +76,16 @@ class Workers : public std::enable_shared_from_this<Workers> {
   static const Kept& kept_by(const at::Tensor& remote);
   int next_tag() { return tags::kTensors + static_cast<int>(next_tag_++ % tags::kTensors); }
   LinkSpeed measure(int from, int to);
-  void connect(const std::shared_ptr<Hardware>& own, const std::vector<bool>& able, Cluster& whole);
+  bool connect(const std::shared_ptr<Hardware>& own, const std::vector<bool>& able, Cluster& whole);
 
   std::shared_ptr<ProcessGroup> process_group_;
   std::deque<Peer> peers_;
   std::atomic<wire::Handle> next_handle_ = wire::kNoHandle + 1;
   std::atomic<int64_t> next_tag_ = 0;
+  std::atomic<int64_t> bytes_posted_ = 0;
   std::atomic<bool> dismissed_ = false;
-  /// A start that was given up may still be under way when the next begins.
-  std::mutex opening_;
+  /// For whoever waits for replies. A start that was given up may still be under way when the next begins.
+  std::mutex asking_;
   std::mutex mutex_;
   std::vector<int64_t> peaks_;
 };

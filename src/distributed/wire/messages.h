@@ -9,25 +9,31 @@
 #include <variant>
 #include <vector>
 
-#include "plan/plan.h"
+#include "distributed/wire/routes.h"
 
 namespace tutti::wire {
 
 /// Raise it with any change to what crosses, so that unlike builds refuse each other.
-inline constexpr int kFormat = 1;
+inline constexpr int kFormat = 2;
 
-/// Names a tensor or a plan that a worker keeps for rank 0. None is used twice.
+/// Names a plan, or all the parts of a tensor, that a worker keeps for rank 0. None is used twice.
 using Handle = int64_t;
 inline constexpr Handle kNoHandle = 0;
 
 /// The worker replies with a `Description`.
-struct Describe {};
+struct Describe {
+  /// As they were given to `configure`.
+  std::optional<std::string> devices{};
+  std::optional<std::string> memory{};
+};
 
 struct Description {
   Cluster cluster;
   /// For each device, whether it can reach other machines' without the host.
   std::vector<bool> direct{};
   std::vector<std::string> warnings{};
+  /// The identity of its dataset. Empty if it has none.
+  std::string dataset{};
 };
 
 /// Sets up and tries the direct links between these accelerators. The worker replies with a `Probe`.
@@ -41,6 +47,8 @@ struct Connect {
   uint64_t seed = 0;
   /// Of the smallest.
   int64_t memory = 0;
+  /// For all of it.
+  double seconds = 0;
 };
 
 /// The worst that was found on any link.
@@ -48,6 +56,8 @@ struct Probe {
   std::string fault{};
   double latency = 0;
   double seconds_per_byte = 0;
+  /// What plans may use of each of the machine's devices, now that the links have taken theirs.
+  Ints memory{};
 
   void add(const Probe& other) {
     if (fault.empty()) fault = other.fault;
@@ -71,26 +81,42 @@ struct Open {
 
 struct Define {
   Handle handle = kNoHandle;
-  /// Only what running it takes crosses.
-  std::shared_ptr<const Plan> plan;
+  /// An encoded `MachinePlan`.
+  std::string plan{};
 };
 
-/// The worker replies with an `RunReply`.
+/// One of the tensors of a batch, which has a row for each sample.
+struct Recipe {
+  Ints indices{};
+  /// The first sample's. Each further one has the next.
+  int64_t seed = 0;
+  int field = 0;
+};
+
+/// The worker replies with a `RunReply`. Every machine gets the same, and its size does not depend on their number.
 struct RunRequest {
-  struct Input {
-    /// None if it is on another machine, is not read, or has no value.
-    Handle handle = kNoHandle;
-    /// It is read for the last time.
-    bool given = false;
+  struct NewNumber {
+    int slot = 0;
+    Number value{};
+  };
+
+  struct Load {
+    int input = 0;
+    Recipe recipe{};
   };
 
   Handle plan = kNoHandle;
-  std::vector<Number> numbers{};
-  /// One for each input of the plan's program.
-  std::vector<Input> inputs{};
-  /// For each of the plan's input shardings, whether it must not be overwritten.
+  /// Those that differ from the last run of that plan, in order.
+  std::vector<NewNumber> numbers{};
+  /// These three have one for each of the plan's input shardings. One that no worker has, or has no value, has no
+  /// handle.
+  std::vector<Handle> inputs{};
+  /// It is read for the last time.
+  std::vector<bool> given{};
+  /// It must not be overwritten.
   std::vector<bool> spared{};
-  /// The program's outputs are kept under this handle and those that follow.
+  std::vector<Load> loads{};
+  /// The outputs are kept under this handle and those that follow.
   Handle first_output = kNoHandle;
   /// Something has gone wrong already, so no input may be overwritten.
   bool failed = false;
@@ -99,9 +125,21 @@ struct RunRequest {
   bool flushes_denormals = false;
 };
 
+/// The worker replies with the times at which each node began and ended in the plan's last run, from that run's start.
+struct AskTimes {
+  Handle plan = kNoHandle;
+};
+
+/// The batch will soon be needed. So many processes are to load it.
+struct Announce {
+  Recipe recipe{};
+  int processes = 0;
+};
+
 /// The tensor itself follows under `tag`.
 struct Put {
   Handle handle = kNoHandle;
+  int part = 0;
   int device = 0;
   Type type{};
   int tag = 0;
@@ -110,6 +148,7 @@ struct Put {
 /// Asks for a tensor, as `type`, under `tag`.
 struct Fetch {
   Handle handle = kNoHandle;
+  int part = 0;
   Type type{};
   int tag = 0;
 };
@@ -120,7 +159,7 @@ struct Stop {
 };
 
 struct Command {
-  std::variant<Describe, Connect, Measure, Open, Define, RunRequest, Put, Fetch, Stop> body;
+  std::variant<Describe, Connect, Measure, Open, Define, RunRequest, Put, Fetch, Stop, AskTimes, Announce> body;
   /// These two come first.
   std::vector<Handle> freed{};
   bool resets_peaks = false;
@@ -140,12 +179,8 @@ struct RunReply {
     double flops = 0;
     double busy_seconds = 0;
     int64_t peak_bytes = 0;
-    /// For each device of the pool.
-    Ints bytes_from{};
     /// The nodes that ran whole for lack of a rule.
     std::vector<int> unsplit{};
-    /// When each of its steps began and ended, from the start of the run.
-    std::vector<float> times{};
   };
 
   std::optional<Failure> failure{};
@@ -154,7 +189,7 @@ struct RunReply {
   bool all_tainted = false;
   /// For each input sharding, whether some of it has been overwritten.
   std::vector<bool> clobbered{};
-  /// For each output of the program, whether this machine now keeps it.
+  /// For each output sharding, whether this machine keeps all its own parts.
   std::vector<bool> kept{};
   std::vector<Device> devices{};
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "ir/collective.h"
 #include "plan/optimize/commit.h"
 #include "tutti/error.h"
 
@@ -21,8 +22,13 @@ void require(bool holds, const char* fault) {
 
 class PlanCheck {
  public:
-  PlanCheck(const Plan& plan, const Cluster& cluster)
-      : plan_(plan), graph_(plan.program), cluster_(cluster), home_(graph_.values.size(), kHost) {}
+  PlanCheck(const MachinePlan& own, const Cluster& cluster, int rank)
+      : own_(own),
+        plan_(own.plan),
+        graph_(plan_.program),
+        cluster_(cluster),
+        rank_(rank),
+        home_(graph_.values.size(), kHost) {}
 
   int run() {
     require(std::ssize(graph_.nodes) <= kMostNodes, "a plan has too many nodes");
@@ -41,26 +47,28 @@ class PlanCheck {
     int numbers = 0;
     for (int n = 0; n < std::ssize(graph_.nodes); ++n) {
       const Node& node = graph_.nodes[n];
-      numbers = std::max(numbers, validate_node(graph_, node, cluster_.rank_of(node.device) != 0));
+      numbers = std::max(numbers, validate_node(graph_, node, rank_ != 0));
       check_step(n);
     }
     const std::vector<int> output_homes = homes_of(plan_.output_shardings, graph_.outputs);
     for (size_t i = 0; i < output_homes.size(); ++i)
       require(home_[graph_.outputs[i]] == output_homes[i], "an output is not made where its sharding says");
+    require(own_.input_parts.size() == graph_.inputs.size() && own_.output_parts.size() == graph_.outputs.size(),
+            "the shardings do not match the program's inputs and outputs");
+    validate_routes(own_, cluster_, rank_, home_);
     return numbers;
   }
 
  private:
-  bool is_place(int device) const { return device >= kHost && device < cluster_.size(); }
+  bool is_in_pool(int device) const { return device >= kHost && device < cluster_.size(); }
+  bool is_place(int device) const {
+    return device == kHost || (is_in_pool(device) && cluster_.rank_of(device) == rank_);
+  }
 
   std::vector<int> homes_of(const std::vector<Sharding>& shardings, const std::vector<ValueId>& parts) const {
     std::vector<int> homes;
     for (const Sharding& sharding : shardings) {
-      for (const Placement& placement : sharding.axes) {
-        require(!placement.shards.empty(), "a sharding is empty");
-        require(std::ranges::all_of(placement.shards, [&](const Shard& shard) { return is_place(shard.device); }),
-                "a sharding names no device");
-      }
+      require(sharding.axes[kInner] == Placement(), "a sharding is no list of devices");
       require(homes.size() + sharding.parts() <= parts.size(),
               "the shardings do not match the program's inputs and outputs");
       for (const int device : sharding.devices()) homes.push_back(device);
@@ -87,7 +95,9 @@ class PlanCheck {
       for (const int n : plan_.unawaited[device])
         require(is_index(n, graph_.nodes.size()) && graph_.nodes[n].device == device, "a stream ends on no node");
     }
-    known_.assign(streams.size(), std::vector<int>(streams.size()));
+    known_.resize(streams.size());
+    for (size_t device = 0; device < streams.size(); ++device)
+      known_[device].resize(streams[device].empty() ? 0 : streams.size());
     arrived_.resize(graph_.nodes.size());
   }
 
@@ -120,15 +130,21 @@ class PlanCheck {
     const Step& step = plan_.steps[n];
     check_waits(n);
     const bool transfers = node.op == OpKind::kTransfer;
-    require(
-        transfers ? is_place(step.sender) && step.sender != node.device && node.device != kHost : step.sender == kHost,
-        "a transfer names no link");
-    for (const ValueId input : node.inputs) {
-      require(home_[input] == (transfers ? step.sender : node.device), "a node reads a value on another device");
-      const int source = producer_[input];
+    require(transfers ? is_in_pool(step.sender) && step.sender != node.device : step.sender == kHost,
+            "a transfer names no link");
+    require(!is_copy(node) || node.device != kHost, "a transfer names no link");
+    const bool pulls = node.op == OpKind::kCollective;
+    require(!pulls || cluster_.has_collectives(), "a collective is not among accelerators");
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const int from = pulls ? body_of<Pulls>(node).copies[i].from : transfers ? step.sender : node.device;
+      require(home_[node.inputs[i]] == from, "a node reads a value on another device");
+      const int source = producer_[node.inputs[i]];
       require(is_done_for(node.device, source), "a step does not wait for its operand");
-      require(transfers || source < 0 || graph_.nodes[source].op != OpKind::kTransfer || arrived_[source],
+      require(is_copy(node) || source < 0 || !is_copy(graph_.nodes[source]) || arrived_[source],
               "a step does not wait for a transfer");
+      require(!is_copy(node) || from == kHost ||
+                  (i < step.events.size() && step.events[i] == source && graph_.nodes[source].op == OpKind::kSend),
+              "a copy reads what was not sent");
     }
     for (const ValueId output : node.outputs) {
       if (output != kNoValue) home_[output] = node.device;
@@ -141,7 +157,7 @@ class PlanCheck {
       const auto [operand, root] = step.reuses[i];
       if (operand < 0) continue;
       require(is_index(operand, node.inputs.size()) && is_index(root, graph_.values.size()) &&
-                  node.outputs[i] != kNoValue && !transfers,
+                  node.outputs[i] != kNoValue && !is_copy(node),
               "a step reuses what is not there");
       const Type& old = graph_.values[node.inputs[operand]];
       require(old.shape == graph_.values[node.outputs[i]].shape, "a step reuses memory of another shape");
@@ -151,9 +167,11 @@ class PlanCheck {
     }
   }
 
+  const MachinePlan& own_;
   const Plan& plan_;
   const Graph& graph_;
   const Cluster& cluster_;
+  int rank_;
   /// For each value, its device and the node that makes it.
   std::vector<int> home_;
   std::vector<int> producer_;
@@ -200,29 +218,30 @@ void validate(const Cluster& cluster) {
   require(rank == 0 || !cluster.shared_memory, "machines share their memory");
 }
 
-int validate(const Plan& plan, const Cluster& cluster) { return PlanCheck(plan, cluster).run(); }
+int validate(const MachinePlan& own, const Cluster& cluster, int rank) { return PlanCheck(own, cluster, rank).run(); }
 
-void validate(const RunRequest& order, const Plan& plan, int numbers) {
-  require(std::ssize(order.numbers) >= numbers, "a run lacks some of its numbers");
-  require(order.inputs.size() == plan.program.inputs.size() && order.spared.size() == plan.input_shardings.size(),
+void validate(const RunRequest& request, const Plan& plan, int known, int needed) {
+  for (const RunRequest::NewNumber& number : request.numbers) {
+    require(is_index(number.slot, known + 1), "a run lacks some of its numbers");
+    known = std::max(known, number.slot + 1);
+  }
+  require(known >= needed, "a run lacks some of its numbers");
+  const size_t inputs = plan.input_shardings.size();
+  require(request.inputs.size() == inputs && request.given.size() == inputs && request.spared.size() == inputs,
           "a run's inputs do not match its plan");
-  require(order.first_output > kNoHandle && order.first_output < INT64_MAX / 2, "a run's outputs have no handles");
+  for (const RunRequest::Load& load : request.loads)
+    require(is_index(load.input, inputs) && plan.input_shardings[load.input].parts() <= 1, "a run loads no batch");
+  require(request.first_output > kNoHandle && request.first_output < INT64_MAX / 2, "a run's outputs have no handles");
 }
 
-void validate(const RunReply& reply, const Plan& plan, const Cluster& cluster, int rank) {
-  const auto is_node = [&](int n) { return is_index(n, plan.program.nodes.size()); };
-  bool sound = reply.clobbered.size() == plan.input_shardings.size() &&
-               reply.kept.size() == plan.program.outputs.size() && std::ranges::all_of(reply.tainted, is_node) &&
-               (!reply.failure || reply.failure->node == -1 || is_node(reply.failure->node)) &&
-               std::ssize(reply.devices) == std::ranges::count(cluster.devices, rank, &Cluster::Device::rank);
-  auto device = reply.devices.begin();
-  for (int index = 0; index < cluster.size() && sound; ++index) {
-    if (cluster.rank_of(index) != rank) continue;
-    sound = device->bytes_from.size() == cluster.devices.size() && std::ranges::all_of(device->unsplit, is_node) &&
-            device->times.size() == 2 * plan.device_nodes[index].size();
-    ++device;
-  }
-  require(sound, "a run's outcome does not match its plan");
+void validate(const RunReply& reply, const Plan& whole, size_t nodes, size_t devices) {
+  const auto is_node = [&](int n) { return is_index(n, nodes); };
+  const auto names_nodes = [&](const RunReply::Device& device) { return std::ranges::all_of(device.unsplit, is_node); };
+  require(reply.clobbered.size() == whole.input_shardings.size() &&
+              reply.kept.size() == whole.output_shardings.size() && std::ranges::all_of(reply.tainted, is_node) &&
+              (!reply.failure || reply.failure->node == -1 || is_node(reply.failure->node)) &&
+              reply.devices.size() == devices && std::ranges::all_of(reply.devices, names_nodes),
+          "a run's outcome does not match its plan");
 }
 
 }  // namespace tutti::wire

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "distributed/wire/validate.h"
+#include "ir/collective.h"
 #include "ir/loop.h"
 
 namespace tutti::wire {
@@ -50,10 +51,13 @@ class NodeCheck {
         return validate_loops(program, node_, *arg<TableRef>("body"));
       case OpKind::kOffload:
       case OpKind::kFetch:
-      case OpKind::kCollective:
-      case OpKind::kPack:
-      case OpKind::kUnpack:
         fail("is only for the accelerators of one machine");
+      case OpKind::kCollective:
+        return check_pulls(program);
+      case OpKind::kPack:
+        return check_bucket(program, node_.inputs, node_.outputs);
+      case OpKind::kUnpack:
+        return check_bucket(program, node_.outputs, node_.inputs);
       case OpKind::kOperator:
       case OpKind::kGatherStrided:
       case OpKind::kScatterStrided:
@@ -78,6 +82,7 @@ class NodeCheck {
         break;
     }
     require(node_.outputs.size() == 1 && node_.outputs.front() != kNoValue, "does not have one result");
+    if (node_.op == OpKind::kTransfer && node_.inputs.empty()) return;
     require(node_.inputs.size() == operands, "lacks operands");
     const Type& from = program.values[node_.inputs.front()];
     const Type& result = program.values[node_.outputs.front()];
@@ -177,6 +182,43 @@ class NodeCheck {
     require(node_.inputs.size() == chain.slots.size() * chain.inputs &&
                 node_.outputs.size() == chain.slots.size() * chain.outputs.size(),
             "does not match its members");
+  }
+
+  /// Its copies read and write bare memory.
+  void check_pulls(const Graph& program) const {
+    constexpr int64_t kMostRepeats = kMostDevices;
+    const Pulls& pulls = *arg<std::shared_ptr<const Pulls>>("body");
+    require(node_.outputs.size() == 1 && node_.outputs.front() != kNoValue, "does not have one result");
+    require(pulls.kind <= CollectiveKind::kAllReduce && pulls.copies.size() == node_.inputs.size(),
+            "does not match its copies");
+    const Type& result = program.values[node_.outputs.front()];
+    auto input = node_.inputs.begin();
+    for (const Pulls::Copy& copy : pulls.copies) {
+      const Type& source = program.values[*input++];
+      const auto lies_in = [&](const Type& type, int64_t first, int64_t step) {
+        return is_range(first, copy.count, type.numel()) && is_range(0, step, type.numel()) &&
+               is_range(first + (copy.repeats - 1) * step, copy.count, type.numel());
+      };
+      require(copy.from != kHost && source.dtype == result.dtype && copy.repeats > 0 && copy.repeats <= kMostRepeats &&
+                  lies_in(source, copy.source, copy.source_step) && lies_in(result, copy.target, copy.target_step),
+              "reaches outside its tensors");
+    }
+  }
+
+  /// ATen keeps the views that it takes within their tensors.
+  void check_bucket(const Graph& program, const std::vector<ValueId>& tensors,
+                    const std::vector<ValueId>& bucket) const {
+    require(bucket.size() == 1 && node_.device != kHost && std::ranges::count(node_.outputs, kNoValue) == 0,
+            "has no bucket");
+    const int64_t size = program.values[bucket.front()].numel();
+    for (const BucketLayout::Run& run : arg<std::shared_ptr<const BucketLayout>>("body")->runs) {
+      require(run.slices.size() == tensors.size() && is_range(run.offset, 0, size), "does not match its tensors");
+      for (const auto [rows, pitch, begin, length] : run.slices) {
+        validate(Type{.shape = {run.segments, rows, length}});
+        validate(Type{.shape = {rows, pitch}});
+        require(is_range(begin, length, pitch) && rows * length <= size, "reaches outside its tensors");
+      }
+    }
   }
 
   /// Its loop reads and writes bare memory.

@@ -203,8 +203,13 @@ class Estimator {
       return shard.device == kHost ? kHost : std::min(shard.device + offset, cluster_.size() - 1);
     };
     const bool crosses_back = cluster_.crosses(device(sources.back()), device(targets.front()));
-    const LinkSpeed& link = crosses_back ? cluster_.link(device(sources.back()), device(targets.front()))
-                                         : cluster_.link(device(sources.front()), device(targets.back()));
+    const auto is_beside = [&](const Shard& shard) {
+      return !cluster_.crosses(device(shard), device(targets.front()));
+    };
+    const bool is_shared = sources == targets && !(have.is_sharded() && need.is_sharded());
+    const int sharers = is_shared ? static_cast<int>(std::ranges::count_if(targets, is_beside)) : 1;
+    const LinkSpeed link = crosses_back ? cluster_.shared_link(device(sources.back()), device(targets.front()), sharers)
+                                        : cluster_.link(device(sources.front()), device(targets.back()));
     if (cluster_.shared_memory) return local + link.latency;
     const double received = have.is_partial() ? each * from : each;
     const double sent = have.on_host() ? 0 : received * to / from;

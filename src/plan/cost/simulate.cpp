@@ -324,7 +324,7 @@ Profile profile(const Problem& problem, const Plan& plan) {
   memory.name_the_largest();
   for (int device = 0; device < cluster.size(); ++device)
     forecast.devices[device] = Forecast::Device(forecast.devices[plan.groups.leader_of(device)]);
-  if (timeline.is_eager()) add_messages(cluster, plan, forecast);
+  if (receives_ahead(plan, cluster)) add_messages(cluster, plan, forecast);
   return {std::move(forecast), memory.buffers(), std::move(seconds)};
 }
 

@@ -43,7 +43,7 @@ double wire_seconds(const Graph& program, const Node& transfer, const LinkSpeed&
 }  // namespace
 
 bool is_likely_replayed(const Problem& problem, const ParallelConfig& config) {
-  return problem.cluster.has_collectives() && !config.memory.offloads && problem.varying_sizes.empty() &&
+  return problem.cluster.is_one_machine_of_accelerators() && !config.memory.offloads && problem.varying_sizes.empty() &&
          problem.has_backward();
 }
 
@@ -61,18 +61,27 @@ Timeline::Timeline(const Problem& problem, const Plan& plan)
     : cluster_(problem.cluster),
       plan_(plan),
       is_replayed_(is_likely_replayed(problem, plan.config)),
+      receives_ahead_(receives_ahead(plan, cluster_)),
+      is_loaded_(plan.program.values.size()),
       lanes_(cluster_.size()),
       outgoing_(cluster_.ranks()),
       incoming_(cluster_.ranks()),
       queued_(plan.steps.size()),
       finished_(plan.steps.size()) {
+  if (std::ranges::any_of(problem.inputs, &Problem::Input::is_loaded)) {
+    auto value = plan.program.inputs.begin();
+    for (const Part& part : plan.input_parts()) is_loaded_[*value++] = problem.inputs[part.owner].is_loaded;
+  }
   if (!cluster_.shared_memory || plan.config.stages == 0) return;
   for (Lane& lane : lanes_) lane.computed = script_seconds(problem) / cluster_.size();
 }
 
 double Timeline::add(int n, double bytes) {
   const Node& node = plan_.program.nodes[n];
-  if (node.device == kHost) return 0;
+  if (node.device == kHost) {
+    is_loaded_[node.outputs.front()] = is_loaded_[node.inputs.front()];
+    return 0;
+  }
   const int sender = plan_.steps[n].sender;
   const bool copies = is_copy(node) && !cluster_.shared_memory;
   Lane& lane = lanes_[node.device];
@@ -88,7 +97,7 @@ double Timeline::add(int n, double bytes) {
     busy = add_streamed(n, ready, busy);
     finished_[n] = lane.offloaded;
   } else if (copies) {
-    finished_[n] = cluster_.crosses(sender, node.device) ? add_message(n, ready) : add_transfer(n, ready);
+    finished_[n] = is_message(n) ? add_message(n, ready) : add_transfer(n, ready);
   } else {
     busy = add_kernel(n, ready, busy);
     finished_[n] = lane.computed;
@@ -104,8 +113,8 @@ double Timeline::ready_at(int n) {
   const Node& node = plan_.program.nodes[n];
   double ready = 0;
   for (const int other : plan_.steps[n].events) {
-    const bool is_held =
-        is_eager() && node.op == OpKind::kRelease && cluster_.crosses(node.device, plan_.program.nodes[other].device);
+    const bool is_held = receives_ahead_ && node.op == OpKind::kRelease &&
+                         cluster_.crosses(node.device, plan_.program.nodes[other].device);
     if (!is_held) ready = std::max(ready, finished_[other]);
   }
   for (const auto [device, count] : plan_.steps[n].waits) {
@@ -117,19 +126,43 @@ double Timeline::ready_at(int n) {
   return ready;
 }
 
+/// An upload crosses if it does so for any device of the group.
+bool Timeline::is_message(int n) const {
+  const Node& node = plan_.program.nodes[n];
+  const int sender = plan_.steps[n].sender;
+  if (sender != kHost) return cluster_.crosses(sender, node.device);
+  return !is_loaded_[node.inputs.front()] && cluster_.crosses(kHost, plan_.groups.last_of(node.device));
+}
+
+/// When so many bytes have come to each device of the receiver's group.
+double Timeline::cross(int sender, int receiver, double start, double bytes) {
+  const int last = plan_.groups.last_of(receiver);
+  const LinkSpeed& link = cluster_.link(sender, sender == kHost ? last : receiver);
+  const double wire = bytes / link.bytes_per_second;
+  if (link.is_direct) {
+    double& receiving = lanes_[receiver].networked;
+    return link.latency + (receiving = std::max(start, receiving) + wire);
+  }
+  const int group = plan_.groups.size_of(receiver);
+  const int sharers = std::min(group, cluster_.devices_beside(last));
+  const int sent =
+      sender != kHost ? sharers : group - (cluster_.crosses(kHost, receiver) ? 0 : cluster_.devices_beside(0));
+  return link.latency +
+         std::max(outgoing_[cluster_.rank_of(sender)].carry(start, wire * std::max(sent, 1)),
+                  incoming_[cluster_.rank_of(sender == kHost ? last : receiver)].carry(start, wire * sharers));
+}
+
 double Timeline::add_message(int n, double ready) {
   const Node& node = plan_.program.nodes[n];
   const int sender = plan_.steps[n].sender;
   const LinkSpeed& link = cluster_.link(sender, node.device);
-  const double wire = wire_seconds(plan_.program, node, link);
-  const double start = is_eager() ? ready : std::max(ready, lanes_[node.device].computed);
+  const double start = receives_ahead_ ? ready : std::max(ready, lanes_[node.device].computed);
   const auto size = static_cast<double>(plan_.program.values[node.outputs.front()].bytes());
   for (const int end : {std::max(sender, 0), node.device}) {
-    lanes_[end].computed +=
+    lanes_[plan_.groups.leader_of(end)].computed +=
         link.core_seconds + (cluster_.devices[end].accelerator ? 0 : size * link.core_seconds_per_byte);
   }
-  return link.latency + std::max(outgoing_[cluster_.rank_of(sender)].carry(start, wire),
-                                 incoming_[cluster_.rank_of(node.device)].carry(start, wire));
+  return cross(sender, node.device, start, size);
 }
 
 /// When a copy has left its sender, whose group feeds all of the receiver's.
@@ -144,7 +177,8 @@ double Timeline::add_transfer(int n, double ready) {
   const Node& node = plan_.program.nodes[n];
   const int sender = plan_.steps[n].sender;
   const Cluster::Device& device = cluster_.devices[node.device];
-  const LinkSpeed& link = cluster_.link(sender, node.device);
+  // A batch that its machine has loaded comes as any upload does on the first.
+  const LinkSpeed& link = cluster_.link(sender, cluster_.crosses(sender, node.device) ? 0 : node.device);
   const double wire = wire_seconds(plan_.program, node, link);
   Lane& lane = lanes_[node.device];
   lane.incoming += wire;
@@ -192,16 +226,23 @@ double Timeline::add_collective(int n, double ready) {
   const Speeds& speeds = cluster_.devices[node.device].speeds;
   const auto item = static_cast<double>(item_size(plan_.program.values[node.outputs.front()].dtype));
   Lane& lane = lanes_[node.device];
-  double& stream = lane.copied[pulls.in_background ? 1 : 0];
-  const double start = std::max({ready, lane.computed, lane.queued, stream});
+  const double begin = std::max({ready, lane.computed, lane.queued});
   // Its copies follow one another, each with a short gap.
   double gaps = 0;
   double wire = 0;
   double latency = 0;
+  double copies = 0;
+  double crossing = 0;
+  int elsewhere = kHost;
   std::map<int, double> by_leader;
   for (const Pulls::Copy& copy : pulls.copies) {
-    const double bytes = item * static_cast<double>(copy.count);
-    gaps += kShareOnDevice * speeds.op_seconds;
+    const double bytes = item * static_cast<double>(copy.total());
+    if (cluster_.crosses(copy.from, node.device)) {
+      crossing += bytes;
+      elsewhere = copy.from;
+      continue;
+    }
+    copies += static_cast<double>(copy.repeats);
     if (copy.from == node.device) {
       gaps += 2 * bytes / speeds.memory;
       continue;
@@ -211,8 +252,15 @@ double Timeline::add_collective(int n, double ready) {
     by_leader[plan_.groups.leader_of(copy.from)] += bytes / link.bytes_per_second;
     latency = std::max(latency, link.latency);
   }
+  gaps += kShareOnDevice * speeds.op_seconds * copies;
+  lane.queued += kShareOnDevice * speeds.op_seconds * copies + speeds.op_seconds;
+  const double crossed = elsewhere == kHost ? 0 : cross(elsewhere, node.device, begin, crossing);
+  // By way of the hosts, its worker waits for the network.
+  if (elsewhere != kHost && !cluster_.link(elsewhere, node.device).is_direct) lane.queued = crossed;
+  if (elsewhere != kHost && by_leader.empty()) return crossed;
+  double& stream = lane.copied[pulls.in_background ? 1 : 0];
+  const double start = std::max(begin, stream);
   lane.incoming += wire;
-  lane.queued += kShareOnDevice * speeds.op_seconds * static_cast<double>(pulls.copies.size()) + speeds.op_seconds;
   stream = lane.in.carry(start, wire);
   for (const auto& [leader, seconds] : by_leader) stream = std::max(stream, leave(leader, node.device, start, seconds));
   if (pulls.in_background) {
@@ -221,7 +269,7 @@ double Timeline::add_collective(int n, double ready) {
     stream = share_with_background(lane, start, wire, stream);
   }
   stream += gaps;
-  return stream + latency;
+  return std::max(stream + latency, crossed);
 }
 
 /// A port has put a copy behind those of the background, until `end`. But their two streams run side by side, each at

@@ -28,9 +28,6 @@ class Timeline {
 
   double seconds() const { return end_; }
 
-  /// Between machines, all receives are posted when the run starts, and nobody waits for a send.
-  bool is_eager() const { return cluster_.ranks() > 1 && plan_.config.memory.receives_ahead(); }
-
  private:
   /// One end of some links. Copies that overlap share it, and are slowed by nothing at their other ends.
   class Port {
@@ -63,9 +60,13 @@ class Timeline {
     std::vector<double> left_ring;
     Port out;
     Port in;
+    /// When its stream for other machines is free.
+    double networked = 0;
   };
 
   double ready_at(int n);
+  bool is_message(int n) const;
+  double cross(int sender, int receiver, double start, double bytes);
   double add_message(int n, double ready);
   double add_transfer(int n, double ready);
   double add_host_copy(int n, double ready);
@@ -78,6 +79,9 @@ class Timeline {
   const Cluster& cluster_;
   const Plan& plan_;
   const bool is_replayed_;
+  const bool receives_ahead_;
+  /// For each value, whether every host has it.
+  std::vector<bool> is_loaded_;
   std::vector<Lane> lanes_;
   /// Each machine's network, which its devices share.
   std::vector<Port> outgoing_;

@@ -141,9 +141,9 @@ ValueId PlanBuilder::send(ValueId part, bool in_order) {
 ValueId PlanBuilder::transfer(ValueId part, int device, const std::function<int(int)>& source_of) {
   const int from = device_of(part);
   if (from == device && !source_of) return part;
-  // What goes to another machine is read when it is made, and needs no more than to be dense.
-  if (!cluster.shared_memory && from != kHost && (!cluster.crosses(from, device) || !parts_[part].is_dense))
-    part = send(part, false);
+  // What goes to another machine is read when it is made. But a group's devices must be alike, wherever they are.
+  const bool is_ready = cluster.crosses(from, device) && parts_[part].is_dense && !cluster.has_collectives();
+  if (!cluster.shared_memory && from != kHost && !is_ready) part = send(part, false);
   Node node{OpKind::kTransfer, {{"self", Operand{0}}, {"from", int64_t{from}}}};
   if (source_of) vary(node, device, [&](int member) { return std::vector<Arg>{{"from", int64_t{source_of(member)}}}; });
   return emit(std::move(node), {part}, type_of(part), device);

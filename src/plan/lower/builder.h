@@ -24,6 +24,7 @@ class PlanBuilder {
   const std::vector<int>& leaders_of(const Grid& grid);
   /// The devices that a leader stands for.
   std::span<const int> members_of(int leader) const;
+  bool has_shared_groups() const { return has_shared_groups_; }
   int leader_of(int device) const { return plan_.groups.leader_of(device); }
 
   const Grid& grid_of(ValueId value) const { return grids.of(program.values[value].sharding); }
@@ -75,6 +76,7 @@ class PlanBuilder {
   };
 
   Plan& plan_;
+  bool has_shared_groups_ = plan_.groups.has_shared();
   std::vector<int> everyone_;
   /// For the host and then for each leader, its place among a value's parts.
   std::vector<int> slot_;

@@ -31,8 +31,15 @@ void expand_into_transfers(PlanBuilder& builder, const spmd::Instruction& instru
 /// Whether `start_pulls` can lower it: it has one micro-batch, and no shard gets another range on the same dimension.
 bool can_pull(const PlanBuilder& builder, const spmd::Instruction& instruction);
 
-/// Into one node on each receiver, which pulls from all its peers. What is returned, unless it is empty, appends the
-/// nodes that reduce and unpack what has come, and gives the results their parts.
-std::function<void()> start_pulls(PlanBuilder& builder, const spmd::Instruction& instruction);
+/// What is left to append of a collective that has been started. Either may be empty.
+struct LaterSteps {
+  /// Between machines, starts its second leg. `finish` does that if it has not been done.
+  std::function<void()> relay{};
+  /// Reduces and unpacks what has come, and gives the results their parts.
+  std::function<void()> finish{};
+};
+
+/// Into one node on each receiver, which pulls from all its peers. Between machines there may be two: see `rails.h`.
+LaterSteps start_pulls(PlanBuilder& builder, const spmd::Instruction& instruction);
 
 }  // namespace tutti

@@ -1,6 +1,7 @@
 #include "plan/lower/lower.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "plan/lower/collectives.h"
@@ -18,6 +19,7 @@ class Lowering {
         analysis_(shardings.analysis),
         graph_(analysis_.graph),
         cluster_(shardings.problem.cluster),
+        has_loaded_inputs_(std::ranges::any_of(shardings.problem.inputs, &Problem::Input::is_loaded)),
         plan_(plan_with(std::move(groups))),
         builder_(program, cluster_, grids, plan_),
         pending_(program.values.size(), -1),
@@ -27,6 +29,8 @@ class Lowering {
     for (const std::vector<ValueId>& input : program_.inputs)
       std::ranges::for_each(input, [&](ValueId v) { add_input(v); });
     for (const spmd::Instruction& instruction : program_.instructions) {
+      for (; !relays_.empty() && relays_.begin()->first <= &instruction; relays_.erase(relays_.begin()))
+        relays_.begin()->second();
       for (const ValueId operand : instruction.operands) complete(operand);
       builder_.origin = instruction.origin;
       std::visit([&](const auto& what) { this->add(what, instruction); }, instruction.what);
@@ -77,7 +81,27 @@ class Lowering {
     }
     if (!can_pull(builder_, instruction)) return expand_into_transfers(builder_, instruction);
     for (const ValueId result : instruction.results) pending_[result] = static_cast<int>(completions_.size());
-    completions_.push_back(start_pulls(builder_, instruction));
+    auto [relay, finish] = start_pulls(builder_, instruction);
+    if (relay) relays_.emplace(place_of_relay(instruction), std::move(relay));
+    completions_.push_back(std::move(finish));
+  }
+
+  /// The leg within a machine is short, and gets one matmul to go beside. The other gets all the rest.
+  const spmd::Instruction* place_of_relay(const spmd::Instruction& collective) {
+    const int device = builder_.grid_of(collective.results.front()).devices.front();
+    const auto is_result = [&](ValueId value) { return pending_[value] == pending_[collective.results.front()]; };
+    const spmd::Instruction* place = &collective + 1;
+    for (const spmd::Instruction& next :
+         std::span(place, program_.instructions.data() + program_.instructions.size())) {
+      if (std::ranges::any_of(next.operands, is_result)) break;
+      const auto* compute = next.as<spmd::Compute>();
+      if (compute == nullptr || !is_compute_bound(analysis_.work(compute->node)) ||
+          !builder_.grids.of(compute->shards).has(device))
+        continue;
+      if (reduces(collective.as<spmd::Collective>()->kind)) return &next + 1;
+      place = &next;
+    }
+    return place;
   }
 
   /// For an instruction with one result.
@@ -120,14 +144,15 @@ class Lowering {
   void add(const spmd::Upload& /*upload*/, const spmd::Instruction& instruction) {
     const ValueId result = instruction.results.front();
     const auto& [outer, inner] = program_.values[result].sharding;
-    // What all the devices of another machine need crosses once.
+    // What all the devices of another machine need crosses once, unless they stand for a group or load it themselves.
+    const bool lands_once = !cluster_.has_collectives() && !has_loaded_inputs_;
     std::map<int, ValueId> landed;
     on_each_leader(instruction, [&](int leader) {
       ValueId part = builder_.part(instruction.operands.front(), kHost);
       if (outer.is_sharded()) part = own_range(part, outer.shard_dim, result, kOuter, leader);
       if (inner.is_sharded())
         part = own_range(part, builder_.local_dim(inner.shard_dim, result, leader, kInner), result, kInner, leader);
-      if (outer.is_sharded() || inner.is_sharded() || !cluster_.crosses(kHost, leader))
+      if (outer.is_sharded() || inner.is_sharded() || !cluster_.crosses(kHost, leader) || !lands_once)
         return builder_.transfer(part, leader);
       const auto [there, is_new] = landed.try_emplace(cluster_.rank_of(leader));
       if (is_new) there->second = builder_.transfer(part, leader);
@@ -265,11 +290,14 @@ class Lowering {
   const Analysis& analysis_;
   const Graph& graph_;
   const Cluster& cluster_;
+  bool has_loaded_inputs_;
   Plan plan_;
   PlanBuilder builder_;
   /// For each value, the collective that makes it among `completions_`, or -1. One that has been called is empty.
   std::vector<int> pending_;
   std::vector<std::function<void()>> completions_;
+  /// By the instruction that each comes before.
+  std::multimap<const spmd::Instruction*, std::function<void()>> relays_;
   std::vector<bool> is_gathered_;
 };
 

@@ -11,7 +11,7 @@
 #include <memory>
 #include <utility>
 
-#include "plan/lower/collectives.h"
+#include "plan/lower/rails.h"
 
 namespace tutti {
 namespace {
@@ -86,10 +86,39 @@ class PullLowering {
     for (const int leader : builder_.leaders_of(line_.grid)) {
       for (const Shard& shard : *line_.from.shards) send(line_.source(shard, leader), leader);
     }
-    for (const int leader : builder_.leaders_of(line_.grid)) pull(leader);
+    find_rails();
+    for (const int leader : builder_.leaders_of(line_.grid)) {
+      if (needs_relay()) {
+        halfway_[leader] = first_leg(leader);
+      } else {
+        arrive(leader, std::ssize(*line_.from.shards), outboxes_, [&](int receiver) { return copies_of(receiver); });
+      }
+    }
+  }
+
+  bool needs_relay() const { return !rails_.empty(); }
+
+  void relay() {
+    if (!needs_relay()) return;
+    const Origin origin = std::exchange(builder_.origin, instruction_.origin);
+    std::map<int, Outbox> relayed;
+    for (const auto& [leader, part] : halfway_)
+      relayed[leader].part = builder_.send(reduces(line_.kind) ? reduce(part) : part, true);
+    for (const int leader : builder_.leaders_of(line_.grid)) {
+      const Ints offsets = segments_of(leader);
+      arrive(leader, rails_.at(leader).machines(), relayed, [&](int receiver) {
+        const Rails& rails = rails_.at(receiver);
+        return line_.kind == CollectiveKind::kAllGather       ? rails.gather_within_machine(offsets)
+               : line_.kind == CollectiveKind::kReduceScatter ? rails.scatter_along_rail(offsets)
+                                                              : rails.stack_along_rail(offsets.back());
+      });
+    }
+    rails_.clear();
+    builder_.origin = origin;
   }
 
   void finish() {
+    relay();
     const Origin origin = std::exchange(builder_.origin, instruction_.origin);
     for (Arrival& arrival : arrivals_) {
       const int leader = builder_.device_of(arrival.part);
@@ -158,44 +187,88 @@ class PullLowering {
     outboxes_[sender] = {builder_.send(part, true), std::move(buffer.offsets)};
   }
 
+  const Outbox& outbox_of(const std::map<int, Outbox>& outboxes, int sender) const {
+    const auto outbox = outboxes.find(builder_.leader_of(sender));
+    if (outbox == outboxes.end()) throw UnlikeDevices();
+    return outbox->second;
+  }
+
   /// Each receiver begins with its next neighbour, so that no sender has them all at once.
-  Pulls pulls_of(int receiver, std::vector<ValueId>& inputs) const {
-    Pulls pulls{line_.kind, instruction_.as<spmd::Collective>()->in_background};
-    pulls.copies.reserve(line_.from.shards->size());
+  Rails::Copies copies_of(int receiver) const {
+    Rails::Copies copies;
+    copies.reserve(line_.from.shards->size());
     const int place = line_.grid.place(receiver, line_.axis);
     const size_t segment = line_.to.is_sharded() ? place : 0;
     int64_t target = 0;
     for (const Shard& shard : *line_.from.shards) {
       const int sender = line_.source(shard, receiver);
-      const auto outbox = outboxes_.find(builder_.leader_of(sender));
-      if (outbox == outboxes_.end()) throw UnlikeDevices();
-      const Ints& offsets = outbox->second.offsets;
-      pulls.copies.push_back({sender, offsets[segment], target, offsets[segment + 1] - offsets[segment]});
-      target += pulls.copies.back().count;
+      const Ints& offsets = outbox_of(outboxes_, sender).offsets;
+      copies.push_back({sender, offsets[segment], target, offsets[segment + 1] - offsets[segment]});
+      target += copies.back().count;
     }
-    std::ranges::rotate(pulls.copies, pulls.copies.begin() + (place + 1) % std::ssize(pulls.copies));
-    for (const Pulls::Copy& copy : pulls.copies) {
-      const ValueId part = outboxes_.at(builder_.leader_of(copy.from)).part;
-      if (std::ranges::find(inputs, part) == inputs.end()) inputs.push_back(part);
-    }
-    return pulls;
+    std::ranges::rotate(copies, copies.begin() + (place + 1) % std::ssize(copies));
+    return copies;
   }
 
-  void pull(int leader) {
+  /// For all receivers or for none.
+  void find_rails() {
+    // Moments cannot be reduced in a buffer that has lost their shape.
+    const bool scatters_moments = line_.kind == CollectiveKind::kReduceScatter && line_.from.reduce == Reduce::kMoments;
+    if ((line_.kind != CollectiveKind::kAllGather && !reduces(line_.kind)) || scatters_moments) return;
+    for (const int receiver : line_.grid.devices) {
+      std::optional<Rails> own = Rails::of(line_, builder_.cluster, receiver);
+      if (!own || (needs_relay() && own->width() != rails_.begin()->second.width())) return rails_.clear();
+      rails_.emplace(receiver, *std::move(own));
+    }
+  }
+
+  /// As `Rails` takes them.
+  Ints segments_of(int leader) const {
+    if (reduces(line_.kind)) return outbox_of(outboxes_, leader).offsets;
+    Ints offsets{0};
+    for (const Shard& shard : *line_.from.shards)
+      offsets.push_back(offsets.back() + outbox_of(outboxes_, line_.source(shard, leader)).offsets.back());
+    return offsets;
+  }
+
+  ValueId first_leg(int leader) {
+    const Ints offsets = segments_of(leader);
+    const Rails& own = rails_.at(leader);
+    Type type = builder_.type_of(outbox_of(outboxes_, leader).part);
+    if (line_.kind != CollectiveKind::kAllReduce) type = {type.dtype, {own.machines() * Rails::slot(offsets)}};
+    if (reduces(line_.kind)) type = stacked(std::move(type), own.width());
+    return pull(leader, std::move(type), outboxes_, [&](int receiver) {
+      const Rails& rails = rails_.at(receiver);
+      return line_.kind == CollectiveKind::kAllGather       ? rails.gather_along_rail(offsets)
+             : line_.kind == CollectiveKind::kReduceScatter ? rails.scatter_within_machine(offsets)
+                                                            : rails.stack_within_machine(offsets.back());
+    });
+  }
+
+  using CopiesOf = std::function<Rails::Copies(int receiver)>;
+
+  /// A group's node reads each leader's buffer once, and a device's own node has an input for each copy.
+  ValueId pull(int leader, Type type, const std::map<int, Outbox>& outboxes, const CopiesOf& copies_for) {
     Node node{OpKind::kCollective};
     std::vector<ValueId> inputs;
     builder_.vary(node, leader, [&](int receiver) {
-      std::vector<ValueId> own;
-      auto pulls = std::make_shared<const Pulls>(pulls_of(receiver, own));
-      if (receiver == leader) inputs = own;
-      if (!std::ranges::is_permutation(inputs, own)) throw UnlikeDevices();
-      return std::vector<Arg>{{"body", std::move(pulls)}};
+      Pulls pulls{line_.kind, instruction_.as<spmd::Collective>()->in_background, copies_for(receiver)};
+      for (const Pulls::Copy& copy : pulls.copies) {
+        const ValueId part = outbox_of(outboxes, copy.from).part;
+        if (!builder_.has_shared_groups() || std::ranges::find(inputs, part) == inputs.end()) inputs.push_back(part);
+      }
+      return std::vector<Arg>{{"body", std::make_shared<const Pulls>(std::move(pulls))}};
     });
+    return builder_.emit(std::move(node), std::move(inputs), std::move(type), leader);
+  }
+
+  /// The last pull. A reduction has a partial result from each of its `senders`.
+  void arrive(int leader, int64_t senders, const std::map<int, Outbox>& outboxes, const CopiesOf& copies_for) {
     const Buffer buffer = buffer_for(segmented(instruction_.results, leader, instruction_.operands, leader));
     Type type = dense_type(instruction_.results.front(), leader);
     if (buffer.layout) type = {type.dtype, {buffer.offsets.back()}};
-    if (reduces(line_.kind)) type = stacked(std::move(type), std::ssize(*line_.from.shards));
-    arrivals_.push_back({builder_.emit(std::move(node), std::move(inputs), std::move(type), leader), buffer.layout});
+    if (reduces(line_.kind)) type = stacked(std::move(type), senders);
+    arrivals_.push_back({pull(leader, std::move(type), outboxes, copies_for), buffer.layout});
   }
 
   ValueId reduce(ValueId stack) {
@@ -219,6 +292,9 @@ class PullLowering {
   Line line_;
   /// By the sender's leader.
   std::map<int, Outbox> outboxes_;
+  /// By receiver, until the second leg has been started. And by leader, what the first leg brings.
+  std::map<int, Rails> rails_;
+  std::map<int, ValueId> halfway_;
   std::vector<Arrival> arrivals_;
 };
 
@@ -261,14 +337,16 @@ bool can_pull(const PlanBuilder& builder, const spmd::Instruction& instruction) 
          std::ranges::all_of(line.grid.devices, [&](int receiver) { return only_source(line, receiver) >= 0; });
 }
 
-std::function<void()> start_pulls(PlanBuilder& builder, const spmd::Instruction& instruction) {
+LaterSteps start_pulls(PlanBuilder& builder, const spmd::Instruction& instruction) {
   if (const Line line(builder, instruction); line.kind <= CollectiveKind::kBroadcast) {
     transfer_from_only_sources(builder, instruction, line);
     return {};
   }
   const auto lowering = std::make_shared<PullLowering>(builder, instruction);
   lowering->start();
-  return [lowering] { lowering->finish(); };
+  LaterSteps later{.finish = [lowering] { lowering->finish(); }};
+  if (lowering->needs_relay()) later.relay = [lowering] { lowering->relay(); };
+  return later;
 }
 
 }  // namespace tutti

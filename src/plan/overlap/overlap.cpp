@@ -182,7 +182,9 @@ class Overlapper {
     const int peer =
         program_.values[bucket.collective.operands.front()].sharding[collective.axis].shards->back().device;
     const int from = collective.axis == kOuter ? peer : std::min(bucket.stage + peer, cluster_.size() - 1);
-    const LinkSpeed& link = cluster_.link(from == bucket.stage ? (from + 1) % cluster_.size() : from, bucket.stage);
+    const int sharers = collective.axis == kOuter ? cluster_.devices_beside(bucket.stage) / config_.inner_width : 1;
+    const LinkSpeed link =
+        cluster_.shared_link(from == bucket.stage ? (from + 1) % cluster_.size() : from, bucket.stage, sharers);
     bucket.over_at = stage.links_free_at =
         std::max(stage.links_free_at, stage.clock) + kSlack * link.seconds(static_cast<double>(bucket.bytes));
     stage.bytes_in_flight += bucket.bytes;

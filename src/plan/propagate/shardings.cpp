@@ -38,7 +38,7 @@ std::optional<ShardingView> Shardings::better_home(size_t index, int replacement
   const Problem::Input& input = problem.inputs[index];
   const bool is_state = replacement >= 0 || (!problem.cluster.shared_memory && (input.parameter || input.settles));
   const bool may_move = input.sharding.on_host() ? is_state : device_map.config.moves_inputs || input.settles;
-  if (!may_move || input.pin != kUnpinned) return std::nullopt;
+  if (!may_move || input.pin != kUnpinned || input.is_loaded) return std::nullopt;
   const ValueId value = analysis.graph.inputs[index];
   if (replacement >= 0) {
     const ShardingView& next = of(analysis.graph.outputs[replacement]);

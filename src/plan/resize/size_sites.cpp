@@ -98,7 +98,7 @@ class Finder {
 
   void add_body(Pulls& pulls) {
     for (Pulls::Copy& copy : pulls.copies) {
-      for (int64_t* size : {&copy.source, &copy.target, &copy.count}) add(*size);
+      for (int64_t* size : {&copy.source, &copy.target, &copy.count, &copy.source_step, &copy.target_step}) add(*size);
     }
   }
 

@@ -191,8 +191,7 @@ Plan Candidate::finish(const StageObserver& observer) const {
 }
 
 Plan for_each_device(Plan finished, const Problem& problem) {
-  const auto is_shared = [](const std::vector<int>& group) { return group.size() > 1; };
-  if (std::ranges::none_of(finished.groups.members, is_shared)) {
+  if (!finished.groups.has_shared()) {
     finished.groups = {};
     return finished;
   }

@@ -85,7 +85,7 @@ std::string refusal(const Problem& problem, const Outcome& refused, const Candid
 
   message += " Nothing was changed by what did not fit. Use a smaller batch or model, or add a device";
   if (problem.has_pins()) message += ", or pin less";
-  if (lacks_host || (cluster.has_collectives() && !smallest.config.memory.offloads))
+  if (lacks_host || (cluster.is_one_machine_of_accelerators() && !smallest.config.memory.offloads))
     message += ", or raise TUTTI_HOST_MEMORY";
   return message + (problem.strategy == Strategy::kAuto ? "." : ", or let the strategy be auto.");
 }

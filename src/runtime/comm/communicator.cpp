@@ -44,7 +44,7 @@ void Communicator::receive(int node) {
 
 std::unique_ptr<Communicator> make_communicator(RunState& run) {
   if (run.cluster().shared_memory) return std::make_unique<SharedMemoryCommunicator>(run);
-  return run.program->routes ? make_c10d_communicator(run) : std::make_unique<PeerCommunicator>(run);
+  return run.program->itinerary ? make_c10d_communicator(run) : std::make_unique<PeerCommunicator>(run);
 }
 
 bool seems_passed(const Event& event) {

@@ -113,9 +113,10 @@ void LinkTrials::note_sent(const std::vector<int>& samples, const at::Tensor& te
   }
 }
 
-int LinkTrials::sample_of(int node, int from) const {
+int LinkTrials::sample_of(int node, int from, int64_t source) const {
   for (const int sample : links_.incoming[run_.node(node).device]) {
-    if (links_.samples[sample].node == node && links_.samples[sample].from == from)
+    if (const LocalLinks::Sample& own = links_.samples[sample];
+        own.node == node && own.from == from && own.source == source)
       return trials_[sample].sent_tail.defined() ? sample : -1;
   }
   return -1;

@@ -28,7 +28,7 @@ class LinkTrials {
   void compare_tails(int sample, const at::Tensor& received, const Event& done);
 
   /// The sample that this copy is over a direct link, or -1.
-  int sample_of(int node, int from) const;
+  int sample_of(int node, int from, int64_t source) const;
 
   std::optional<StuckCopy> stuck() const;
 

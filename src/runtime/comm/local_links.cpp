@@ -7,17 +7,16 @@
 
 namespace tutti {
 
-LocalLinks::LocalLinks(const Plan& plan, const Cluster& cluster, int rank)
-    : outgoing(cluster.size()), incoming(cluster.size()) {
+LocalLinks::LocalLinks(const Plan& plan, const Cluster& cluster) : outgoing(cluster.size()), incoming(cluster.size()) {
   const Graph& graph = plan.program;
   // With the node that sends it.
   std::map<std::pair<int, int>, std::pair<Sample, int>> largest;
   for (int n = 0; n < std::ssize(graph.nodes) && !cluster.shared_memory; ++n) {
     const Node& node = graph.nodes[n];
-    if (!is_copy(node) || cluster.rank_of(node.device) != rank) continue;
+    if (!is_copy(node) || node.inputs.empty()) continue;
     const Type& type = graph.values[node.outputs.front()];
     const auto note = [&](size_t input, const Pulls::Copy& copy) {
-      if (copy.from == kHost || cluster.crosses(copy.from, node.device) || input >= plan.steps[n].events.size()) return;
+      if (copy.from == kHost || input >= plan.steps[n].events.size()) return;
       const int send = plan.steps[n].events[input];
       readers[send].devices.push_back(node.device);
       const Sample sample{copy.from, node.device, n, copy.source * item_size(type.dtype),

@@ -26,7 +26,7 @@ struct LocalLinks {
     std::vector<int> samples;
   };
 
-  LocalLinks(const Plan& plan, const Cluster& cluster, int rank);
+  LocalLinks(const Plan& plan, const Cluster& cluster);
 
   std::vector<Sample> samples;
   /// For each device, the samples that it sends and those that it receives.

@@ -60,7 +60,7 @@ at::Tensor PeerCommunicator::carry(int node, std::span<const at::Tensor> sources
   if (own.op == OpKind::kOffload) return host_copies_.offload(node, first);
   if (own.op == OpKind::kFetch) return host_copies_.fetch(node, first);
   const bool is_transfer = own.op == OpKind::kTransfer;
-  at::Tensor result = state.copy_targets.empty() ? at::Tensor() : state.copy_targets[node];
+  at::Tensor result = target_of(node);
   if (is_transfer && (sender == kHost || !state.hardware->device(sender).stream() || !device.stream())) {
     const Arrival staged = sender == kHost ? Arrival{} : take_staged(state.plan().steps[node].events.front());
     staged.done.wait();
@@ -96,21 +96,27 @@ void PeerCommunicator::pull(int node, std::span<const at::Tensor> sources, std::
   const auto item = static_cast<int64_t>(result.itemsize());
   c10::SmallVector<std::pair<int, at::Tensor>, 8> tails;
   for (size_t i = 0; i < copies.size(); ++i) {
-    const auto [from, source, target, count] = copies[i];
+    const auto [from, source, target, count, repeats, source_step, target_step] = copies[i];
     const int send = state.plan().steps[node].events[i];
     if (count == 0) continue;
-    TORCH_CHECK(sources[i].dtype() == result.dtype() && source + count <= sources[i].numel(), "its source is ",
-                to_text(type_of(sources[i])));
-    if (from != to) state.tallies[to].bytes_from[from] += count * item;
-    if (const auto staged = staged_.find(send); staged != staged_.end() && state.hardware->link(from, to).is_staged()) {
-      staged->second.copy.done.block(stream);
-      byte_range(result, target * item, count * item)
-          .copy_(byte_range(staged->second.copy.tensor, source * item, count * item), true);
-      continue;
+    TORCH_CHECK(
+        sources[i].dtype() == result.dtype() && source + (repeats - 1) * source_step + count <= sources[i].numel(),
+        "its source is ", to_text(type_of(sources[i])));
+    if (from != to) state.tallies[to].bytes_from[from] += repeats * count * item;
+    const auto staged = staged_.find(send);
+    const bool is_staged = staged != staged_.end() && state.hardware->link(from, to).is_staged();
+    if (from != to) (is_staged ? staged->second.copy.done : state.progress.events(send).done).block(stream);
+    for (int64_t repeat = 0; repeat < repeats; ++repeat) {
+      const int64_t read = (source + repeat * source_step) * item;
+      const int64_t written = (target + repeat * target_step) * item;
+      if (is_staged) {
+        byte_range(result, written, count * item)
+            .copy_(byte_range(staged->second.copy.tensor, read, count * item), true);
+      } else {
+        device.pull(result, written, sources[i], read, count * item, stream);
+      }
     }
-    if (from != to) state.progress.events(send).done.block(stream);
-    device.pull(result, target * item, sources[i], source * item, count * item, stream);
-    if (const int sample = trials_.sample_of(node, from); sample >= 0)
+    if (const int sample = is_staged ? -1 : trials_.sample_of(node, from, source * item); sample >= 0)
       tails.emplace_back(sample, trials_.tail_received(sample, result, (target + count) * item));
   }
   events.done = Event::after(stream);

@@ -25,6 +25,12 @@ class PeerCommunicator : public Communicator {
   void send(int node, const at::Tensor& tensor) override;
   std::optional<StuckCopy> stuck_trial() const override { return trials_.stuck(); }
 
+ protected:
+  /// Where a copy is to put its result. Undefined if it allocates that.
+  virtual at::Tensor target_of(int node) {
+    return state.copy_targets.empty() ? at::Tensor() : state.copy_targets[node];
+  }
+
  private:
   /// A sent tensor in pinned memory.
   struct Staged {

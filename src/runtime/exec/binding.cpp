@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/data.h"
+#include "runtime/exec/division.h"
 #include "runtime/exec/state_mover.h"
 
 namespace tutti {
@@ -23,24 +25,37 @@ void moving(RunState& run, size_t input, c10::function_ref<void(DistributedBuffe
     run.progress.note_moving(buffer);
     work(*buffer);
   } catch (const std::exception& error) {
-    const Sharding& sharding = run.plan().input_shardings[input];
+    const Sharding& sharding = run.whole_plan().input_shardings[input];
     Failure failure = Failure::of("moving a tensor of " + to_text(buffer->type()) + " to its place", error);
     if (!sharding.on_host()) failure = run.faults.blaming_memory(std::move(failure), sharding.devices());
     run.faults.fail({Fault::Kind::kMove, static_cast<int>(input), std::move(failure)});
   }
 }
 
+/// `first` and `end` are the range of its parts among the program's inputs.
+void bind_input(RunState& run, size_t input, DistributedBuffer& buffer, size_t first, size_t end) {
+  const Plan& plan = run.whole_plan();
+  const std::vector<ValueId>& values = run.plan().program.inputs;
+  if (run.launch.request->problem.inputs[input].is_loaded && plan.input_shardings[input].on_host())
+    return run.values.set(values[first],
+                          load_uploaded_rows(*buffer.recipe(), *run.program, values[first], run.launch.numbers));
+  std::vector<at::Tensor> tensors = buffer.parts(plan.input_shardings[input], run.hardware, plan.gathered[input]);
+  if (const Division* division = run.whole->division.get(); division != nullptr && division->remote_parts[input] >= 0)
+    run.remote_inputs[input] = tensors[division->remote_parts[input]];
+  for (size_t i = first; i < end; ++i) {
+    at::Tensor& part = tensors[run.program->input_places[i].part];
+    if (!run.inputs.given[input] && !run.cluster().shared_memory) run.values.borrow(part);
+    run.values.set(values[i], std::move(part));
+  }
+  if (run.inputs.given[input]) buffer.release();
+}
+
 void bind_where(RunState& run, bool on_host) {
-  const Plan& plan = run.plan();
-  std::span parts(plan.program.inputs);
-  for (size_t i = 0; i < run.launch.inputs.size(); parts = parts.subspan(plan.input_shardings[i++].parts())) {
-    if (plan.input_shardings[i].on_host() != on_host) continue;
-    moving(run, i, [&](DistributedBuffer& buffer) {
-      std::vector<at::Tensor> tensors = buffer.parts(plan.input_shardings[i], run.hardware, plan.gathered[i]);
-      if (!run.inputs.given[i] && !run.cluster().shared_memory) run.values.borrow(tensors);
-      for (size_t part = 0; part < tensors.size(); ++part) run.values.set(parts[part], std::move(tensors[part]));
-      if (run.inputs.given[i]) buffer.release();
-    });
+  for (size_t i = 0, first = 0; i < run.launch.inputs.size(); ++i) {
+    const size_t end = first + run.plan().input_shardings[i].parts();
+    if (run.whole_plan().input_shardings[i].on_host() == on_host)
+      moving(run, i, [&](DistributedBuffer& buffer) { bind_input(run, i, buffer, first, end); });
+    first = end;
   }
 }
 
@@ -48,7 +63,7 @@ void bind_where(RunState& run, bool on_host) {
 void move_misplaced(RunState& run) {
   std::vector<size_t> left;
   for (size_t i = 0; i < run.launch.inputs.size(); ++i) {
-    const Sharding& to = run.plan().input_shardings[i];
+    const Sharding& to = run.whole_plan().input_shardings[i];
     if (run.launch.inputs[i].buffer->is_at(to, *run.hardware)) continue;
     if (run.launch.inputs[i].buffer->sharding_on(*run.hardware).axes != to.axes) {
       left.push_back(i);
@@ -60,14 +75,15 @@ void move_misplaced(RunState& run) {
   StateMover mover(run.hardware, run.launch);
   while (!left.empty()) {
     const auto has_room = [&](size_t i) {
-      return mover.can_move(*run.launch.inputs[i].buffer, run.plan().input_shardings[i]);
+      return mover.can_move(*run.launch.inputs[i].buffer, run.whole_plan().input_shardings[i]);
     };
-    const auto next = run.cluster().has_collectives() ? std::ranges::find_if(left, has_room) : left.end();
+    const auto next =
+        run.cluster().is_one_machine_of_accelerators() ? std::ranges::find_if(left, has_room) : left.end();
     const size_t input = next != left.end() ? *next : left.front();
     moving(run, input, [&](DistributedBuffer& buffer) {
       if (next == left.end()) return mover.evict(buffer);
       try {
-        mover.move(buffer, run.plan().input_shardings[input]);
+        mover.move(buffer, run.whole_plan().input_shardings[input]);
       } catch (const c10::OutOfMemoryError&) {
         // The room was there, but not in one block.
         mover.evict(buffer);
@@ -106,6 +122,7 @@ void find_earlier_failures(RunState& run) {
 }
 
 void bind_inputs(RunState& run, c10::function_ref<void(int)> run_node) {
+  if (run.whole->division) run.remote_inputs.resize(run.launch.inputs.size());
   bind_where(run, true);
   for (const int node : run.plan().host_nodes) run_node(node);
   if (!run.cluster().shared_memory) move_misplaced(run);

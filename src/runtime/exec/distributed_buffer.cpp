@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "distributed/transport/workers.h"
+#include "runtime/data.h"
 #include "runtime/exec/parts.h"
 #include "runtime/tensors.h"
 #include "tutti/error.h"
@@ -18,8 +19,10 @@ Arrival fetch_part(const Parts& parts, size_t part, const Type& type, WaitPolicy
   const int index = parts.sharding.device(part);
   const Hardware& hardware = *parts.hardware;
   if (!parts.computed.empty()) wait_policy(parts.computed[part], hardware.name(index));
-  if (!hardware.is_local(index))
-    return hardware.workers()->fetch(parts.tensors[part], parts.sharding.part_type(type, part));
+  if (!hardware.is_local(index)) {
+    return hardware.workers()->fetch(parts.tensors[part], static_cast<int>(part), hardware.cluster().rank_of(index),
+                                     parts.sharding.part_type(type, part));
+  }
   return download(hardware.device(index), parts.tensors[part], hardware.reading_stream(index));
 }
 
@@ -95,8 +98,17 @@ at::Tensor copied_for(Device& device, const at::Tensor& tensor, const Type& type
   return copy;
 }
 
+/// Undefined if no part is on another machine.
+at::Tensor new_remote_handle(const Sharding& sharding, const Hardware& hardware) {
+  Workers* const workers = hardware.workers();
+  if (workers == nullptr) return {};
+  const auto [first, last] = hardware.cluster().ranks_of(sharding.devices());
+  return last > 0 ? workers->remote_handle(workers->reserve(1), first, last) : at::Tensor();
+}
+
 Parts distribute(const at::Tensor& whole, const Sharding& sharding, const std::shared_ptr<Hardware>& hardware) {
   Parts parts{sharding, {}, sharding.on_host() ? nullptr : hardware};
+  const at::Tensor remote = parts.hardware ? new_remote_handle(sharding, *hardware) : at::Tensor();
   for (size_t index = 0; index < sharding.parts(); ++index) {
     const int home = sharding.device(index);
     at::Tensor part = part_of(whole, sharding, index);
@@ -109,7 +121,9 @@ Parts distribute(const at::Tensor& whole, const Sharding& sharding, const std::s
       part = part.clone();
     if (parts.hardware && !hardware->is_local(home)) {
       const Type type = type_of(part);
-      part = hardware->workers()->put(hardware->cluster().rank_of(home), home, in_order(part, type.order), type);
+      hardware->workers()->put(remote, static_cast<int>(index), hardware->cluster().rank_of(home), home,
+                               in_order(part, type.order), type);
+      part = remote;
     } else if (!shares_memory(parts)) {
       part = copied_for(hardware->device(home), part, sharding.part_type(type_of(whole), index), sharding.offloaded);
     }
@@ -124,6 +138,20 @@ std::shared_ptr<DistributedBuffer> DistributedBuffer::on_host(const at::Tensor& 
   auto buffer = std::make_shared<DistributedBuffer>(type_of(tensor), Sharding::whole(kHost), 0);
   buffer->set({.tensors = {tensor}});
   return buffer;
+}
+
+std::shared_ptr<DistributedBuffer> DistributedBuffer::to_be_loaded(const at::Tensor& tensor, wire::Recipe recipe) {
+  std::shared_ptr<DistributedBuffer> buffer = on_host(tensor);
+  buffer->batch_ = std::make_unique<Batch>(std::move(recipe));
+  buffer->batch_->unfilled = tensor;
+  return buffer;
+}
+
+void DistributedBuffer::fill() const {
+  if (!batch_) return;
+  const std::scoped_lock lock(batch_->mutex);
+  if (batch_->unfilled.defined()) load_all_rows(batch_->recipe, batch_->unfilled);
+  batch_->unfilled.reset();
 }
 
 const Sharding& DistributedBuffer::planned(uint64_t pool) const {
@@ -205,6 +233,7 @@ Sharding DistributedBuffer::sharding_on(const Hardware& hardware) const {
 }
 
 Parts DistributedBuffer::snapshot() const {
+  fill();
   const std::scoped_lock lock(mutex_);
   if (failure_) failure_->raise("this tensor was never computed, because ");
   return parts_;
@@ -233,6 +262,7 @@ void DistributedBuffer::leave(const c10::StorageImpl* storage) {
 
 std::vector<at::Tensor> DistributedBuffer::parts(const Sharding& sharding, const std::shared_ptr<Hardware>& hardware,
                                                  bool side_by_side) {
+  fill();
   {
     const std::scoped_lock lock(mutex_);
     const bool apart = side_by_side && shares_memory(parts_) && sharding.axes[kOuter].shard_dim.outer == 1 &&
@@ -257,6 +287,7 @@ std::vector<at::Tensor> DistributedBuffer::parts(const Sharding& sharding, const
 }
 
 Parts DistributedBuffer::release() {
+  fill();
   const std::scoped_lock lock(mutex_);
   return std::exchange(parts_, {});
 }

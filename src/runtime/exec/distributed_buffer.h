@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "devices/hardware.h"
+#include "distributed/wire/messages.h"
 #include "ir/sharding.h"
 #include "runtime/exec/author.h"
 
@@ -20,7 +21,8 @@ using ShardingRef = std::shared_ptr<const Sharding>;
 
 using Events = c10::SmallVector<Event, 1>;
 
-/// A value's tensors, each dense if its device has memory of its own.
+/// A value's tensors, each dense if its device has memory of its own. One remote handle stands for all that are on
+/// other machines.
 struct Parts {
   Sharding sharding = Sharding::whole(kHost);
   std::vector<at::Tensor> tensors{};
@@ -49,6 +51,11 @@ class DistributedBuffer {
 
   /// Of a dense tensor in the host's memory, which nothing else may hold.
   static std::shared_ptr<DistributedBuffer> on_host(const at::Tensor& tensor);
+
+  /// The same for a batch, whose tensor is filled only if anything reads it here.
+  static std::shared_ptr<DistributedBuffer> to_be_loaded(const at::Tensor& tensor, wire::Recipe recipe);
+  /// Null unless it was made so.
+  const wire::Recipe* recipe() const { return batch_ ? &batch_->recipe : nullptr; }
 
   const Type& type() const { return *type_; }
 
@@ -114,6 +121,16 @@ class DistributedBuffer {
   Stretch stretch(int64_t begin, int64_t end, WaitPolicy wait_policy);
 
  private:
+  struct Batch {
+    wire::Recipe recipe;
+    std::mutex mutex{};
+    /// Undefined once it has been filled.
+    at::Tensor unfilled{};
+  };
+
+  void fill() const;
+
+  std::unique_ptr<Batch> batch_;
   const std::shared_ptr<const Type> type_;
   ShardingRef planned_;
   uint64_t pool_;

@@ -217,7 +217,7 @@ std::optional<StepRecord> Executor::last_step() const {
   std::unique_lock lock(queue_->mutex);
   std::optional<TimedRecord> last = queue_->last_step;
   lock.unlock();
-  return last ? std::optional(std::move(*last).complete(queue_->hardware->cluster())) : std::nullopt;
+  return last ? std::optional(std::move(*last).complete(*queue_->hardware)) : std::nullopt;
 }
 
 }  // namespace tutti

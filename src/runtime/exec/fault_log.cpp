@@ -4,26 +4,37 @@
 #include <array>
 
 #include "runtime/exec/describe.h"
+#include "runtime/exec/division.h"
 
 namespace tutti {
 
-FaultLog::FaultLog(const Program* program, const Launch& launch, const Hardware& hardware, const Progress& progress)
-    : program_(program),
+FaultLog::FaultLog(const Program* whole, const Program* program, const Launch& launch, const Hardware& hardware,
+                   const Progress& progress)
+    : whole_(whole),
+      program_(program),
       launch_(launch),
       hardware_(hardware),
       progress_(progress),
       ran_out_(hardware.size()),
       losses_(hardware.size()) {}
 
-void FaultLog::fail(Failure failure, int node) {
-  const int op = node < 0 ? -1 : program_->plan.program.nodes[node].origin.op;
-  fail({op < 0 ? Fault::Kind::kRun : Fault::Kind::kOp, op, std::move(failure)}, node);
+int FaultLog::in_whole(int node) const {
+  return node >= 0 && whole_->division ? whole_->division->machines.front().nodes[node] : node;
 }
 
-void FaultLog::fail(Fault fault, int node) {
+void FaultLog::fail(Failure failure, int node) { fail_elsewhere(std::move(failure), in_whole(node)); }
+
+void FaultLog::fail_elsewhere(Failure failure, int node) {
+  const int op = node < 0 ? -1 : whole_->plan.program.nodes[node].origin.op;
+  note({op < 0 ? Fault::Kind::kRun : Fault::Kind::kOp, op, std::move(failure)}, node);
+}
+
+void FaultLog::fail(Fault fault) { note(std::move(fault), -1); }
+
+void FaultLog::note(Fault fault, int node) {
   Failure& failure = fault.failure;
   if (node >= 0) {
-    const Node& failed = program_->plan.program.nodes[node];
+    const Node& failed = whole_->plan.program.nodes[node];
     const auto line = std::ranges::find(launch_.lines, failed.origin.op, &decltype(launch_.lines)::value_type::first);
     if (line != launch_.lines.end()) failure.cause += " (called at " + *line->second + ")";
     if (failed.device != kHost) failure = blaming_memory(std::move(failure), std::array{failed.device});
@@ -48,7 +59,7 @@ void FaultLog::fail_at(int node, const std::exception& error) {
 Failure FaultLog::blaming_memory(Failure failure, std::span<const int> devices) {
   // Only rank 0 has the forecast.
   if (failure.kind != Failure::Kind::kOutOfMemory || launch_.assignment) return failure;
-  const std::vector<Forecast::Device>& forecasts = program_->plan.forecast.devices;
+  const std::vector<Forecast::Device>& forecasts = whole_->plan.forecast.devices;
   const int device = std::ranges::max(devices, {}, [&](int each) { return forecasts[each].peak_bytes; });
   const Cluster::Device& own = hardware_.cluster().devices[device];
   failure.cause += " The step was planned to take " + bytes_text(forecasts[device].peak_bytes) + " of the " +
@@ -79,7 +90,9 @@ void FaultLog::lose_machines(const std::string& cause) {
   failed_ = abandoned_ = all_tainted_ = true;
 }
 
-void FaultLog::taint(int node) {
+void FaultLog::taint(int node) { taint_elsewhere(in_whole(node)); }
+
+void FaultLog::taint_elsewhere(int node) {
   const std::scoped_lock lock(mutex_);
   tainted_.push_back(node);
 }
@@ -104,8 +117,8 @@ void FaultLog::report_losses(bool is_followed) {
   failed_node_ = -1;
 }
 
-std::vector<bool> FaultLog::tainted_values() const {
-  const Graph& graph = program_->plan.program;
+std::vector<bool> FaultLog::tainted_outputs() const {
+  const Graph& graph = whole_->plan.program;
   std::vector<bool> bad(graph.values.size(), all_tainted_);
   std::vector<bool> is_tainted(graph.nodes.size());
   for (const int node : tainted_) is_tainted[node] = true;
@@ -117,7 +130,12 @@ std::vector<bool> FaultLog::tainted_values() const {
       if (output != kNoValue) bad[output] = true;
     }
   }
-  return bad;
+  std::vector<bool> outputs(whole_->plan.output_shardings.size());
+  auto value = graph.outputs.begin();
+  for (const Part& part : whole_->plan.output_parts()) {
+    if (bad[*value++]) outputs[part.owner] = true;
+  }
+  return outputs;
 }
 
 }  // namespace tutti

@@ -14,8 +14,10 @@ namespace tutti {
 /// Any thread may report. The rest is for the thread that ends the run.
 class FaultLog {
  public:
-  /// `program` may be null. All must outlive it.
-  FaultLog(const Program* program, const Launch& launch, const Hardware& hardware, const Progress& progress);
+  /// The programs are as in `RunState`, and may be null. All must outlive it. It is told of the nodes of this machine's
+  /// program, and tells of those of the whole.
+  FaultLog(const Program* whole, const Program* program, const Launch& launch, const Hardware& hardware,
+           const Progress& progress);
 
   bool has_failed() const { return failed_; }
   /// For a failure that is another machine's to report.
@@ -25,9 +27,12 @@ class FaultLog {
   void abandon() { abandoned_ = true; }
   bool is_abandoned() const { return abandoned_; }
 
-  void fail(Fault fault, int node = -1);
+  void fail(Fault fault);
   void fail(Failure failure, int node = -1);
   void fail_at(int node, const std::exception& error);
+  /// For what another machine has found at a node of the whole plan.
+  void fail_elsewhere(Failure failure, int node);
+  void taint_elsewhere(int node);
   /// If it is for want of memory, adds advice about the fullest of the devices, which counts as having run out.
   Failure blaming_memory(Failure failure, std::span<const int> devices);
   void lose_device(int device, const std::exception& error);
@@ -51,10 +56,14 @@ class FaultLog {
   bool is_all_tainted() const { return all_tainted_; }
   std::vector<Fault> take_faults() { return std::move(faults_); }
 
-  /// For each value of the program, whether it depends on a tainted node.
-  std::vector<bool> tainted_values() const;
+  /// For each of the launch's outputs, whether it depends on a tainted node.
+  std::vector<bool> tainted_outputs() const;
 
  private:
+  int in_whole(int node) const;
+  void note(Fault fault, int node);
+
+  const Program* whole_;
   const Program* program_;
   const Launch& launch_;
   const Hardware& hardware_;

@@ -16,10 +16,11 @@ int64_t room_for_old_values(const Cluster& cluster) {
 
 }  // namespace
 
-InputClaims::InputClaims(const Program* program, const Launch& launch)
+InputClaims::InputClaims(const Program* whole, const Program* program, const Launch& launch)
     : given(launch.inputs.size()),
       spared(launch.inputs.size()),
       clobbered(program != nullptr ? program->plan.input_shardings.size() : launch.inputs.size()),
+      whole_(whole),
       program_(program) {}
 
 void InputClaims::choose(const Launch& launch, const Cluster& cluster, bool keeps_all) {
@@ -31,7 +32,7 @@ void InputClaims::choose(const Launch& launch, const Cluster& cluster, bool keep
 /// nothing, since the launch can then be run again. Otherwise those that a rerun may need are, if there is room.
 void InputClaims::choose_given(const Launch& launch, const Cluster& cluster) {
   constexpr int64_t kNegligibleFraction = 64;
-  const Plan& plan = program_->plan;
+  const Plan& plan = whole_->plan;
   const Problem& problem = launch.request->problem;
   const bool overlaps = runs_overlap(cluster);
   for (size_t i = 0; i < given.size(); ++i)
@@ -67,7 +68,7 @@ void InputClaims::choose_spared(const Launch& launch, const Cluster& cluster) {
     const Launch::Input& input = launch.inputs[i];
     const int64_t bytes = input.buffer->type().bytes();
     spared[i] = input.donated && !given[i] && !launch.request->problem.inputs[i].updated &&
-                !program_->plan.input_shardings[i].on_host() && bytes <= std::min(kSmallBytes, room);
+                !whole_->plan.input_shardings[i].on_host() && bytes <= std::min(kSmallBytes, room);
     if (spared[i]) room -= bytes;
   }
 }

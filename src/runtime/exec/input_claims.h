@@ -10,8 +10,8 @@ namespace tutti {
 
 class InputClaims {
  public:
-  /// `program` may be null, and must outlive it.
-  InputClaims(const Program* program, const Launch& launch);
+  /// The programs are as in `RunState`. They may be null, and must outlive it.
+  InputClaims(const Program* whole, const Program* program, const Launch& launch);
 
   /// Decides `given` and `spared`, before any worker begins. With `keeps_all`, none is given.
   void choose(const Launch& launch, const Cluster& cluster, bool keeps_all);
@@ -37,6 +37,7 @@ class InputClaims {
   void choose_given(const Launch& launch, const Cluster& cluster);
   void choose_spared(const Launch& launch, const Cluster& cluster);
 
+  const Program* whole_;
   const Program* program_;
 };
 

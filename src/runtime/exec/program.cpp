@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <atomic>
 
-#include "distributed/wire/routes.h"
 #include "rules/table.h"
+#include "runtime/comm/itinerary.h"
 #include "runtime/comm/local_links.h"
+#include "runtime/exec/division.h"
 
 namespace tutti {
 namespace {
@@ -37,6 +38,14 @@ std::vector<bool> inputs_for_reruns(const Graph& graph) {
   return needed;
 }
 
+std::vector<Program::Place> places_of(const std::vector<Part>& parts) {
+  std::vector<Program::Place> places;
+  places.reserve(parts.size());
+  for (const auto [owner, device] : parts)
+    places.push_back({owner, !places.empty() && places.back().owner == owner ? places.back().part + 1 : 0, device});
+  return places;
+}
+
 }  // namespace
 
 void Launch::tell_all(const NoticeRef& notice) const {
@@ -54,18 +63,35 @@ bool runs_overlap(const Cluster& cluster) {
   return cluster.ranks() == 1 && std::ranges::any_of(cluster.devices, &Cluster::Device::accelerator);
 }
 
-Program::Program(Plan planned, const Cluster& cluster, int rank, std::shared_ptr<const PlanRequest> asked)
-    : plan(std::move(planned)),
+Program::Program(Plan planned, const Cluster& cluster, std::shared_ptr<const PlanRequest> asked)
+    : plan(std::move(planned)), request(std::move(asked)) {
+  if (cluster.ranks() == 1) make_runnable(cluster);
+  read_sizes(cluster);
+}
+
+Program::Program(MachinePlan own, const Cluster& cluster, std::shared_ptr<const PlanRequest> asked)
+    : plan(std::move(own.plan)),
       request(std::move(asked)),
-      uses(plan.program.values.size()),
-      input_of(plan.input_owners()) {
+      local_links(std::make_shared<const LocalLinks>(plan, cluster)),
+      itinerary(std::make_shared<const Itinerary>(std::move(own.routes), plan)) {
+  make_runnable(cluster);
+  for (size_t i = 0; i < input_places.size(); ++i) input_places[i].part = own.input_parts[i];
+  for (size_t i = 0; i < output_places.size(); ++i) output_places[i].part = own.output_parts[i];
+  for (const Routes::Leg& leg : itinerary->routes.legs) {
+    if (leg.source != kNoValue) ++uses[leg.source];
+  }
+}
+
+void Program::make_runnable(const Cluster& cluster) {
   const Graph& graph = plan.program;
   if (request) reruns_read = inputs_for_reruns(request->problem.graph);
-
+  input_places = places_of(plan.input_parts());
+  output_places = places_of(plan.output_parts());
+  input_of = plan.input_owners();
+  uses.resize(graph.values.size());
   kernels.reserve(graph.nodes.size());
   for (const Node& node : graph.nodes) {
-    const bool is_local = cluster.rank_of(node.device) == rank;
-    kernels.push_back(is_local ? kernel_for(graph, node, cluster) : Kernel());
+    kernels.push_back(kernel_for(graph, node, cluster));
     for (const ValueId input : node.inputs) ++uses[input];
   }
   const std::vector<int> producer = producers(graph);
@@ -74,29 +100,30 @@ Program::Program(Plan planned, const Cluster& cluster, int rank, std::shared_ptr
     makers.push_back(producer[output]);
   }
   for (const std::vector<int>& stream : plan.device_nodes) working_devices += stream.empty() ? 0 : 1;
-  read_sizes(cluster, rank);
 }
 
 void Program::follow_sizes(std::span<const int> stale, const Cluster& cluster) {
   for (const int n : stale) {
-    if (kernels[n]) kernels[n] = kernel_for(plan.program, plan.program.nodes[n], cluster);
+    if (!division && kernels[n]) kernels[n] = kernel_for(plan.program, plan.program.nodes[n], cluster);
   }
-  names.clear();
-  read_sizes(cluster, 0);
+  read_sizes(cluster);
 }
 
-void Program::read_sizes(const Cluster& cluster, int rank) {
+void Program::read_sizes(const Cluster& cluster) {
   static std::atomic<uint64_t> last_serial = 0;
   serial = ++last_serial;
   output_shardings.clear();
   for (const Sharding& sharding : plan.output_shardings)
     output_shardings.push_back(std::make_shared<const Sharding>(sharding));
-  local_links = std::make_shared<const LocalLinks>(plan, cluster, rank);
+  if (cluster.ranks() > 1) {
+    division = std::make_shared<Division>(plan, cluster, request);
+    return;
+  }
+  local_links = std::make_shared<const LocalLinks>(plan, cluster);
   double seconds = 0;
   for (const Forecast::Device& device : plan.forecast.devices) seconds += device.busy_seconds;
   runs_inline = cluster.shared_memory && plan.strategy == Strategy::kSingle && seconds < kInlineSeconds &&
                 std::ranges::all_of(plan.program.nodes, has_known_time);
-  if (cluster.ranks() > 1) routes = std::make_shared<const Routes>(plan, cluster, rank);
 }
 
 }  // namespace tutti

@@ -14,8 +14,10 @@
 namespace tutti {
 
 class Assignment;
+struct Division;
+struct Itinerary;
 struct LocalLinks;
-struct Routes;
+struct MachinePlan;
 
 /// What is alike in all launches that have one key.
 struct PlanRequest {
@@ -31,12 +33,14 @@ bool runs_overlap(const Cluster& cluster);
 
 /// A plan with its kernels looked up. It is shared by all its runs, and does not change while any holds it.
 struct Program {
-  /// Only the nodes that run on the machine `rank` get kernels.
-  Program(Plan planned, const Cluster& cluster, int rank = 0, std::shared_ptr<const PlanRequest> asked = nullptr);
+  /// On several machines it is never run itself. It has only its plan, its `output_shardings` and its `division`.
+  Program(Plan planned, const Cluster& cluster, std::shared_ptr<const PlanRequest> asked = nullptr);
+  /// One machine's part of such a one.
+  Program(MachinePlan own, const Cluster& cluster, std::shared_ptr<const PlanRequest> asked = nullptr);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
-  /// For rank 0, after the plan has been given new sizes and a new forecast. The `stale` nodes get new kernels.
+  /// After the plan has been given new sizes and a new forecast. The `stale` nodes get new kernels.
   void follow_sizes(std::span<const int> stale, const Cluster& cluster);
 
   Plan plan;
@@ -47,7 +51,15 @@ struct Program {
   std::vector<Kernel> kernels;
   /// The plan's, for the buffers of its outputs to share.
   std::vector<ShardingRef> output_shardings;
-  /// For each value, how many nodes read it, and one more if it is an output.
+  /// For each input and output of the program: its tensor among the launch's, and which of that one's parts it is.
+  struct Place {
+    int owner = 0;
+    int part = 0;
+    int device = 0;
+  };
+  std::vector<Place> input_places;
+  std::vector<Place> output_places;
+  /// For each value, how many nodes and legs read it, and one more if it is an output.
   std::vector<int> uses;
   /// For each value, the launch's input that it is a part of, or -1.
   std::vector<int> input_of;
@@ -61,13 +73,13 @@ struct Program {
   int working_devices = 0;
   /// It is for a CPU device, and takes less time than handing it to a worker and hearing back.
   bool runs_inline = false;
-  /// What passes between machines. Null for a pool of one.
-  std::shared_ptr<const Routes> routes;
-  /// For each machine that has been sent the plan, what it is called there. Only the run whose turn it is uses this.
-  mutable std::vector<at::Tensor> names;
+  /// These two are null for a pool of one machine. Only the run whose turn it is changes the second.
+  std::shared_ptr<const Itinerary> itinerary;
+  std::shared_ptr<Division> division;
 
  private:
-  void read_sizes(const Cluster& cluster, int rank);
+  void make_runnable(const Cluster& cluster);
+  void read_sizes(const Cluster& cluster);
 };
 
 struct Launch {

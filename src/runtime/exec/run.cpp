@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "runtime/exec/binding.h"
+#include "runtime/exec/division.h"
 #include "runtime/replay/capture_pass.h"
 
 namespace tutti {
@@ -24,6 +25,7 @@ void Run::bind() {
   bound_at_ = Clock::now();
   if (launch().assignment) {
     launch().assignment->bind(state_);
+    for (const int node : state_.plan().host_nodes) runner_->run_node(node);
   } else {
     make_moves(state_);
     find_earlier_failures(state_);
@@ -34,7 +36,7 @@ void Run::bind() {
     bind_inputs(state_, [&](int node) { runner_->run_node(node); });
     if (replays_ != nullptr)
       follow_choice();
-    else if (state_.hardware->uses_graphs() && state_.cluster().has_collectives())
+    else if (state_.hardware->uses_graphs() && state_.cluster().is_one_machine_of_accelerators())
       state_.record.replay = "Not replayed from CUDA graphs, because tutti was built without CUDA's headers.";
   }
   communicator_->start_run();
@@ -127,7 +129,7 @@ std::shared_ptr<Run> Run::again() {
   const bool has_captured = choice_.way == Replays::Choice::Way::kCapture;
   if (has_captured) replays_->keep(state_);
   state_.launch.way = has_captured ? Launch::Way::kJustCaptured : Launch::Way::kPlain;
-  auto next = std::make_shared<Run>(state_.program, take_launch(), state_.hardware, replays_);
+  auto next = std::make_shared<Run>(state_.whole, take_launch(), state_.hardware, replays_);
   next->state_.relocated = std::move(state_.relocated);
   return next;
 }
@@ -185,20 +187,23 @@ std::vector<Parts> Run::take_outputs() {
   const Plan& plan = state_.plan();
   std::vector<Parts> outputs;
   outputs.reserve(launch().outputs.size());
-  size_t next = 0;
-  for (const Sharding& sharding : plan.output_shardings) {
-    Parts& parts = outputs.emplace_back(Parts{sharding, {}, state_.hardware});
-    parts.tensors.reserve(sharding.parts());
-    for (size_t part = 0; part < sharding.parts(); ++part) {
-      const int maker = program().makers[next];
-      parts.tensors.push_back(std::move(state_.values[plan.program.outputs[next++]]));
-      if (!is_sealed_ || sharding.on_host()) continue;
-      const bool has_own = maker >= 0 && !plan.steps[maker].deferred && state_.progress.events(maker).done;
-      parts.computed.push_back(has_own ? state_.progress.events(maker).done
-                                       : state_.progress.lane(sharding.device(part)).end);
-    }
+  for (const Sharding& sharding : state_.whole_plan().output_shardings) {
+    const at::Tensor remote = state_.remote_outputs.empty() ? at::Tensor() : state_.remote_outputs[outputs.size()];
+    outputs.push_back({sharding, std::vector(sharding.parts(), remote), state_.hardware});
+  }
+  for (size_t i = 0; i < plan.program.outputs.size(); ++i) {
+    const auto [owner, part, device] = state_.program->output_places[i];
+    const int maker = state_.program->makers[i];
+    outputs[owner].tensors[part] = std::move(state_.values[plan.program.outputs[i]]);
+    if (!is_sealed_ || device == kHost) continue;
+    const bool has_own = maker >= 0 && !plan.steps[maker].deferred && state_.progress.events(maker).done;
+    outputs[owner].computed.push_back(has_own ? state_.progress.events(maker).done : state_.progress.lane(device).end);
+  }
+  for (Parts& parts : outputs) {
     if (!std::ranges::all_of(parts.tensors, &at::Tensor::defined)) parts.tensors.clear();
   }
+  state_.remote_inputs.clear();
+  state_.remote_outputs.clear();
   note_weights();
   state_.values.clear();
   return outputs;
@@ -232,11 +237,11 @@ Remains Run::remains() {
   }
   for (size_t i = 0; i < launch().inputs.size(); ++i) remains.intact.push_back(state_.inputs.is_intact(i));
   if (!is_skipped_) {
-    const std::vector<bool> is_tainted = faults.tainted_values();
-    for (const ValueId output : state_.plan().program.outputs) {
-      if (is_tainted[output]) state_.values[output].reset();
-    }
     remains.outputs = take_outputs();
+    const std::vector<bool> is_tainted = faults.tainted_outputs();
+    for (size_t i = 0; i < is_tainted.size(); ++i) {
+      if (is_tainted[i]) remains.outputs[i].tensors.clear();
+    }
   }
   if (launch().is_rerun) state_.launch.inputs.clear();
   return remains;
@@ -270,7 +275,10 @@ bool Run::sees_lost_device() const {
 void Run::count(Stats& stats) const {
   ++stats.graphs_run;
   if (replay_runner_) ++stats.graphs_replayed;
-  const Forecast& forecast = state_.plan().forecast;
+  stats.control_seconds += state_.control_seconds;
+  stats.control_bytes += state_.control_bytes;
+  const Division* const division = program().division.get();
+  const Forecast& forecast = state_.whole_plan().forecast;
   stats.host_peak_bytes = std::max(stats.host_peak_bytes, forecast.host_bytes + launch().held_on_host);
   for (size_t device = 0; device < state_.tallies.size(); ++device) {
     const Tally& tally = state_.tallies[device];
@@ -285,23 +293,31 @@ void Run::count(Stats& stats) const {
       stats.devices[device].bytes_fetched += forecast.devices[device].fetched_bytes;
     }
     stats.devices[device].busy_seconds += tally.busy_seconds;
-    for (size_t from = 0; from < tally.bytes_from.size(); ++from)
+    if (division != nullptr) stats.devices[device].bytes_sent += division->bytes_sent[device];
+    for (size_t from = 0; division == nullptr && from < tally.bytes_from.size(); ++from)
       stats.devices[from].bytes_sent += tally.bytes_from[from];
-    for (const int node : tally.unsplit) ++stats.unsplit_ops[state_.node(node).op.name()];
+    const Plan& plan = state_.hardware->is_local(static_cast<int>(device)) ? state_.plan() : state_.whole_plan();
+    for (const int node : tally.unsplit) ++stats.unsplit_ops[plan.program.nodes[node].op.name()];
   }
 }
 
 TimedRecord Run::record() && {
   state_.record.plan = {state_.program, &state_.plan()};
   return {std::move(state_.record), state_.faults.has_lost_device() ? nullptr : state_.timer,
-          state_.seconds_at(bound_at_)};
+          state_.seconds_at(bound_at_), program().division ? state_.whole : nullptr, state_.requested_at};
 }
 
-StepRecord TimedRecord::complete(const Cluster& cluster) && {
+StepRecord TimedRecord::complete(const Hardware& hardware) && {
+  const Cluster& cluster = hardware.cluster();
   try {
     for (int device = 0; timer && device < cluster.size(); ++device)
       timer->fill(device, *record.plan, cluster, record.spans);
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed since has lost its times
+  }
+  if (divided) {
+    record.plan = {divided, &divided->plan};
+    record.spans =
+        divided->division->all_spans(record.spans, record.plan->steps.size(), requested_at, *hardware.workers());
   }
   // Accelerators begin a run only once they are through with the one before.
   double first = std::numeric_limits<double>::max();

@@ -21,8 +21,11 @@ struct TimedRecord {
   std::shared_ptr<const DeviceTimer> timer;
   /// When the run had its turn, by the timer's count.
   double origin = 0;
+  /// Null unless other machines had a part in it, which they were asked for at that time.
+  std::shared_ptr<const Program> divided{};
+  double requested_at = 0;
 
-  StepRecord complete(const Cluster& cluster) &&;
+  StepRecord complete(const Hardware& hardware) &&;
 };
 
 /// What becomes of a failed launch is for a `Recovery` to say, from the run's `remains`.
@@ -95,7 +98,7 @@ class Run {
 
   double seconds() const { return state_.record.seconds; }
   bool was_skipped() const { return is_skipped_; }
-  const Program& program() const { return *state_.program; }
+  const Program& program() const { return *state_.whole; }
   const Launch& launch() const { return state_.launch; }
 
   /// Any thread may use these at any time.

@@ -2,18 +2,23 @@
 
 #include <utility>
 
+#include "runtime/exec/division.h"
+
 namespace tutti {
 
 RunState::RunState(std::shared_ptr<const Program> planned, Launch launched, std::shared_ptr<Hardware> devices)
-    : program(std::move(planned)),
+    : whole(std::move(planned)),
+      program(whole && whole->division ? whole->division->own : whole),
       launch(std::move(launched)),
       hardware(std::move(devices)),
       values(program.get()),
-      inputs(program.get(), launch),
+      inputs(whole.get(), program.get(), launch),
       progress(program.get(), hardware->cluster()),
-      faults(program.get(), launch, *hardware, progress),
+      faults(whole.get(), program.get(), launch, *hardware, progress),
       tallies(hardware->size()) {
-  for (Tally& tally : tallies) tally.bytes_from.resize(tallies.size());
+  for (int device = 0; device < hardware->size(); ++device) {
+    if (hardware->is_local(device)) tallies[device].bytes_from.resize(tallies.size());
+  }
   if (progress.has_events()) timer = std::make_shared<DeviceTimer>(hardware->size());
   if (program) record.spans.resize(program->kernels.size());
 }

@@ -17,7 +17,7 @@ struct alignas(64) Tally {
   double flops = 0;
   double busy_seconds = 0;
   std::vector<int64_t> bytes_from;
-  /// The nodes that have no rule.
+  /// The nodes that have no rule. Another machine's are named as in the whole plan.
   std::vector<int> unsplit;
 };
 
@@ -25,7 +25,9 @@ struct RunState {
   /// `planned` is null for a launch that has been refused.
   RunState(std::shared_ptr<const Program> planned, Launch launched, std::shared_ptr<Hardware> devices);
 
+  /// This machine's, and the pool's. They differ only on rank 0 of several.
   const Plan& plan() const { return program->plan; }
+  const Plan& whole_plan() const { return whole->plan; }
   const Node& node(int index) const { return plan().program.nodes[index]; }
   const Cluster& cluster() const { return hardware->cluster(); }
 
@@ -37,6 +39,7 @@ struct RunState {
   /// Judges the checks so far, and waits for their evidence if it must.
   void settle_checks();
 
+  const std::shared_ptr<const Program> whole;
   const std::shared_ptr<const Program> program;
   Launch launch;
   const std::shared_ptr<Hardware> hardware;
@@ -54,6 +57,13 @@ struct RunState {
   std::span<const at::Tensor> copy_targets;
   /// Unless it is empty, each transfer notes its result's strides here, by node.
   std::span<Ints> strides_seen;
+  /// On rank 0 of several machines, for each of the launch's inputs and outputs, the handle of its parts on the others.
+  std::vector<at::Tensor> remote_inputs;
+  std::vector<at::Tensor> remote_outputs;
+  /// When they were asked for the run, and what that and their replies have cost.
+  double requested_at = 0;
+  double control_seconds = 0;
+  int64_t control_bytes = 0;
   /// The buffers that it has moved out of a capture's memory.
   std::vector<std::weak_ptr<DistributedBuffer>> relocated;
 };

@@ -104,7 +104,7 @@ std::string RunWatcher::activities() {
 std::string RunWatcher::stall_report() {
   if (const std::shared_ptr<DistributedBuffer> moving = run_.progress.moving()) {
     const std::string copy = " what is stuck is a copy of " + to_text(moving->type());
-    if (!run_.cluster().has_collectives() || moving->sharding_on(*run_.hardware).on_host())
+    if (!run_.cluster().is_one_machine_of_accelerators() || moving->sharding_on(*run_.hardware).on_host())
       return copy + " between the host and its devices.";
     return copy + " to other devices." + advice_on_links();
   }

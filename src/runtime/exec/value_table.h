@@ -9,7 +9,6 @@
 namespace tutti {
 
 /// Workers use it at once, each on values whose makers it has waited for. A value that was not computed is undefined.
-/// On rank 0, a value on another machine has a remote handle here.
 class ValueTable {
  public:
   /// `program` may be null, and must outlive it.
@@ -34,10 +33,8 @@ class ValueTable {
   /// Counts no use.
   at::Tensor& operator[](ValueId value) { return slots_[value]; }
 
-  /// Holds inputs that no node releases. Another thread may move their buffers while a copy still reads them.
-  void borrow(const std::vector<at::Tensor>& tensors) {
-    borrowed_.insert(borrowed_.end(), tensors.begin(), tensors.end());
-  }
+  /// Holds an input that no node releases. Another thread may move its buffer while a copy still reads it.
+  void borrow(const at::Tensor& tensor) { borrowed_.push_back(tensor); }
 
   void clear() {
     borrowed_.clear();

@@ -28,7 +28,7 @@ class Ordering : public testing::Test {
       problem.strategy = Strategy::kData;
       Plan plan = Planner().plan(problem);
       for (size_t n = 0; n < plan.steps.size(); ++n) damage(plan.program.nodes[n], plan.steps[n]);
-      descent.submit(pool, std::make_shared<const Program>(std::move(plan), problem.cluster, 0, request));
+      descent.submit(pool, std::make_shared<const Program>(std::move(plan), problem.cluster, request));
       pool.executor().wait_until_at_most(0, kTimeout);
       if (const FailureRef failure = descent.hear()) return failure->cause;
     }

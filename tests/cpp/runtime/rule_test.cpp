@@ -166,7 +166,7 @@ class EveryRule : public testing::Test {
                               {ParallelConfig::Parallelism::kBatch, 1, micro_batches});
     const auto request = std::make_shared<const PlanRequest>(Key(), problem, Lineage::plain(graph));
     const auto program =
-        std::make_shared<const Program>(for_each_device(candidate.finish(), problem), problem.cluster, 0, request);
+        std::make_shared<const Program>(for_each_device(candidate.finish(), problem), problem.cluster, request);
     const auto section = std::make_shared<Section>(std::make_shared<Author>());
     Launch launch{.inputs = {}, .outputs = {}, .numbers = call.numbers, .request = request, .sections = {{section}}};
     for (const at::Tensor& input : call.inputs) launch.inputs.push_back({DistributedBuffer::on_host(input)});
