@@ -110,6 +110,7 @@ class Cluster(contextlib.ExitStack):
             "MASTER_PORT": str(free_port()),
             "GLOO_SOCKET_IFNAME": network.interface,
             "TUTTI_DEVICES": "1xcpu",
+            "TMPDIR": str(self.folder),
         }
         self.processes: list[subprocess.Popen[bytes]] = []
         for rank, own in enumerate(variables):
@@ -138,11 +139,11 @@ class Cluster(contextlib.ExitStack):
             raise RuntimeError(f"rank {rank} has printed nothing more.{self.all_errors()}")
         return line.decode().rstrip("\n")
 
-    def ask(self, request: object, ranks: Sequence[int] = (0,)) -> Any:
+    def ask(self, request: object, ranks: Sequence[int] = (0,), seconds: float = 180) -> Any:
         """For a command that calls `answer`. Returns what the first of `ranks` answers."""
         for rank in ranks:
             self.processes[rank].stdin.write(json.dumps(request).encode() + b"\n")
-        return [json.loads(self.line(rank)) for rank in ranks][0]  # noqa: RUF015 - each must be read
+        return [json.loads(self.line(rank, seconds)) for rank in ranks][0]  # noqa: RUF015 - each must be read
 
     def signal(self, rank: int, number: signal.Signals) -> None:
         self.processes[rank].send_signal(number)

@@ -36,7 +36,7 @@ struct Dataset {
   /// Writes one field of each sample into a row of `rows`, which is on the host. What it throws fails the step.
   std::function<void(const Samples& samples, int field, const at::Tensor& rows)> load;
   /// May be empty. It is told what this machine will most likely be asked for next, and must not wait for that.
-  std::function<void(const Samples& samples, int processes)> prepare{};
+  std::function<void(const Samples& samples)> prepare{};
 };
 
 /// Throws `Error` if this process has another already.
@@ -47,6 +47,6 @@ TUTTI_API void use_dataset(Dataset dataset);
 TUTTI_API at::Tensor load_batch(const Samples& batch, int field, c10::IntArrayRef sample_shape, c10::ScalarType dtype);
 
 /// On rank 0: has each machine `prepare` those rows of a coming batch that it needed of the last one.
-TUTTI_API void announce_batch(const Samples& batch, int processes);
+TUTTI_API void announce_batch(const Samples& batch);
 
 }  // namespace tutti

@@ -27,8 +27,9 @@ namespace tutti {
 /// How accelerators of one type reach those of other machines directly. Without `make`, all goes by way of the hosts.
 struct DeviceBackends {
   c10::DeviceType type = c10::kCUDA;
-  /// Is called once for each such accelerator when a pool starts, on a thread of tutti's. It returns a backend such as
-  /// NCCL's, for `rank` among `size`, on a connection of its own to a part of the store that is called `name`.
+  /// Is called once or twice for each such accelerator when a pool starts, on a thread of tutti's whose current device
+  /// that is. It returns a backend such as NCCL's, for `rank` among `size`, on a connection of its own to a part of the
+  /// store that is called `name`. One that does not support coalescing need only send and receive.
   std::function<c10::intrusive_ptr<c10d::Backend>(const std::string& name, int rank, int size)> make{};
 };
 

@@ -21,11 +21,13 @@ from . import _compatibility  # noqa: F401 - before the extension is loaded
 from . import _C, _register
 from ._build_info import VERSION
 from ._errors import DeviceError, Error, OutOfMemoryError, Warning
+from ._loader import DataLoader, data
 from ._redirect import redirect_cuda
 from ._watch import watch
 
 __version__ = VERSION
 __all__ = [
+    "DataLoader",
     "DeviceError",
     "DeviceStats",
     "Error",
@@ -33,6 +35,7 @@ __all__ = [
     "Stats",
     "Warning",
     "configure",
+    "data",
     "explain",
     "place",
     "redirect_cuda",
@@ -70,6 +73,8 @@ class Stats(TypedDict):
     devices: list[DeviceStats]
     host_peak_bytes: int
     host_memory_bytes: int
+    control_seconds: float
+    control_bytes: int
 
 
 def configure(

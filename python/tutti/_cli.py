@@ -5,10 +5,12 @@ import contextlib
 import json
 import math
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
-from . import _doctor, _machines
+from . import _doctor, _machines, _samples
+from ._errors import Error
 from ._redirect import redirect_cuda
 from ._reporting import reporting, warning_if_unused
 from ._script import run_as_main
@@ -31,6 +33,12 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return int(text)
+
+
 def _add_run(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
@@ -40,7 +48,22 @@ def _add_run(commands: Any) -> None:
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
-    parser.add_argument("--report", type=_writable, metavar="PATH", help="write an HTML report when the script ends")
+    parser.add_argument(
+        "--report",
+        type=str if _machines.is_worker() else _writable,
+        metavar="PATH",
+        help="write an HTML report when the script ends",
+    )
+    parser.add_argument(
+        "--data", metavar="MODULE:FUNCTION", help="gives the datasets that this machine loads for tutti.DataLoader"
+    )
+    parser.add_argument(
+        "--data-workers",
+        type=_count,
+        default=max(1, min(16, len(os.sched_getaffinity(0)) // 2)),
+        metavar="COUNT",
+        help="how many processes load them (%(default)s)",
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="passed on as they are")
     parser.set_defaults(handler=_run, parser=parser)
@@ -84,9 +107,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for add in (_add_run, _add_doctor):
         add(commands)
-    # The arguments are for rank 0, and may name files that only its machine has.
-    if _machines.is_worker():
+    is_worker = _machines.is_worker()
+    # The other arguments are for rank 0, and may name files that only its machine has.
+    if is_worker and not any(word.startswith("--data") for word in (sys.argv if argv is None else argv)):
         _machines.serve()
     options = parser.parse_args(argv)
+    try:
+        if getattr(options, "data", None):
+            _samples.use(options.data, options.data_workers, is_worker=is_worker)
+    except Error as error:
+        raise SystemExit(str(error)) from None
+    if is_worker:
+        _machines.serve()
     status: int = options.handler(options)
     return status

@@ -105,18 +105,24 @@ def threads_that_wait_their_turn() -> Iterator[None]:
         schedule(os.SCHED_OTHER)
 
 
-def _direct_backends(store: Any) -> tuple[str, Callable[[str, int, int], Any] | None]:
+def _direct_backends(store: Any) -> tuple[str, Callable[[str, int, int, torch.device], Any] | None]:
     """A type of device, and what makes a backend for each device of that type."""
     if not _c10d.is_nccl_available():
         return "cuda", None
     # NCCL waits in the store, which would hold up the heartbeats on a shared connection.
     spare = store.clone()
 
-    def make(name: str, rank: int, size: int) -> Any:
+    def make(name: str, rank: int, size: int, device: torch.device) -> Any:
         options = _c10d.ProcessGroupNCCL.Options()
-        # Its watchdog would abort the process. The heartbeats say when to give up.
+        # The heartbeats and tutti's own timeout say when to give up.
         options._timeout = timedelta(days=20)
-        return _c10d.ProcessGroupNCCL(_c10d.PrefixStore(name, spare.clone()), rank, size, options)
+        arguments = [_c10d.PrefixStore(name, spare.clone()), rank, size, options]
+        # Newer versions of PyTorch would guess the GPU from the rank, and connect before there is a backend to abort.
+        if _c10d.ProcessGroupNCCL is getattr(_c10d, "ProcessGroupNCCL2", None):
+            arguments.append(device)
+        if hasattr(options, "lazy_init"):
+            options.lazy_init = True
+        return _c10d.ProcessGroupNCCL(*arguments)
 
     return "cuda", make
 

@@ -113,8 +113,7 @@ void prepare_rows(const wire::Announce& batch) {
   // A shorter batch is divided in another way.
   if (needed.size() != batch.recipe.indices.size() && std::ranges::count(needed, false) > 0) return;
   needed.resize(batch.recipe.indices.size(), !needed.empty());
-  for_each_run(batch.recipe, needed,
-               [&](const Samples& samples, int64_t) { dataset->prepare(samples, batch.processes); });
+  for_each_run(batch.recipe, needed, [&](const Samples& samples, int64_t) { dataset->prepare(samples); });
 }
 
 }  // namespace tutti

@@ -8,6 +8,7 @@
 #include "sim/kernel.h"
 #include "sim/memory.h"
 #include "sim/pinned.h"
+#include "sim/streams.h"
 #include "sim/testing.h"
 #include "sim/world.h"
 
@@ -15,6 +16,13 @@ namespace tutti::sim {
 namespace {
 
 std::atomic<HostCompiler> given_compiler = nullptr;
+std::atomic<bool> pushes_copies = false;
+
+void follow(c10::Stream earlier, c10::Stream later) {
+  Event event;
+  record(event, earlier);
+  wait(later, event);
+}
 
 class WorldDriver final : public Driver {
  public:
@@ -28,7 +36,11 @@ class WorldDriver final : public Driver {
   c10::Allocator* pinned_allocator() override { return sim::pinned_allocator(); }
 
   void pull(Bytes target, int to, const std::byte* source, int from) override {
-    copy_over_link(to, to, target, from, {const_cast<std::byte*>(source), target.size()});
+    const Bytes bytes(const_cast<std::byte*>(source), target.size());
+    if (!pushes_copies || from == to) return copy_over_link(to, to, target, from, bytes);
+    follow(current_stream(to), default_stream(from));
+    copy_over_link(from, to, target, from, bytes);
+    follow(default_stream(from), current_stream(to));
   }
 
   void launch(std::string_view name, Tensors reads, Tensors writes,
@@ -77,6 +89,14 @@ int32_t tutti_sim_injection_pending() {
 void tutti_sim_reset() { tutti::sim::complete_everything(tutti::sim::forget_faults); }
 
 void tutti_sim_use_compiler(tutti::sim::HostCompiler compiler) { tutti::sim::given_compiler = compiler; }
+
+void tutti_sim_log_streams(const char* path) { Locked()->log.open(path); }
+
+void tutti_sim_log(int32_t device, const char* text) { Locked()->write_log(tutti::sim::current_stream(device), text); }
+
+int64_t tutti_sim_take_stream(int32_t device) { return tutti::sim::pooled_stream(device, false).id(); }
+
+void tutti_sim_push_copies() { tutti::sim::pushes_copies = true; }
 
 int64_t tutti_sim_kernels() { return Locked()->kernels; }
 

@@ -93,7 +93,8 @@ void record(Event& event, c10::Stream stream) {
   const Locked world;
   const Lane& lane = world->lane(stream);
   world->raise_errors(lane.device());
-  event = {lane.device(), lane.clock, next_refusals(*world), std::chrono::steady_clock::now()};
+  event = {lane.device(), lane.clock, next_refusals(*world), std::chrono::steady_clock::now(), ++world->events};
+  world->write_log(stream, "record", event.number);
 }
 
 void wait(c10::Stream stream, const Event& event) {
@@ -102,6 +103,7 @@ void wait(c10::Stream stream, const Event& event) {
   const std::scoped_lock running(lane.running);
   const Locked world;
   world->raise_errors(lane.device());
+  world->write_log(stream, "wait", event.number);
   if (lane.clock.covers(event.clock) || world->host.covers(event.clock)) return;
   lane.clock.include(event.clock);
   // The wait takes a tick, so that whoever comes after a moment comes after all that its stream had waited for.

@@ -32,6 +32,8 @@ struct Event {
   /// How many more queries are told that it is not ready.
   int refusals = 0;
   std::chrono::steady_clock::time_point time;
+  /// Counts the records of all events.
+  uint64_t number = 0;
 };
 
 void record(Event& event, c10::Stream stream);

@@ -44,6 +44,16 @@ void tutti_sim_reset();
 /// interprets their loops.
 void tutti_sim_use_compiler(tutti::sim::HostCompiler compiler);
 
+/// From now on each event's record and each wait for one is a line of this file: the thread, the device, the stream,
+/// `record` or `wait`, and the event. That is all it takes to replay the order in which streams may run.
+void tutti_sim_log_streams(const char* path);
+/// Adds a line for the device's current stream, with `text` after the stream.
+void tutti_sim_log(int32_t device, const char* text);
+/// The next of the device's pooled streams, as a library would take it.
+int64_t tutti_sim_take_stream(int32_t device);
+/// From now on a pull is queued on a stream of its source's device, as a copy of PyTorch's is. That can deadlock.
+void tutti_sim_push_copies();
+
 /// Launches so far: one for each op that computes, be it a copy within a device. A `_foreach_` op is one if CUDA's
 /// fast path takes its tensors, and otherwise one for each.
 int64_t tutti_sim_kernels();

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <thread>
 
 namespace tutti::sim {
 namespace {
@@ -48,6 +49,13 @@ const std::shared_ptr<Block>* World::find(const std::byte* address) const {
 bool World::strikes(Injection kind) {
   if (countdowns[kind] <= 0) return false;
   return --countdowns[kind] == 0;
+}
+
+void World::write_log(c10::Stream stream, std::string_view what, uint64_t event) {
+  if (!log.is_open()) return;
+  log << std::this_thread::get_id() << ' ' << int{stream.device_index()} << ' ' << stream.id() << ' ' << what;
+  if (event > 0) log << ' ' << event;
+  log << '\n' << std::flush;
 }
 
 bool World::is_stalled(const Clock& clock) const {

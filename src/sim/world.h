@@ -9,6 +9,7 @@
 #include <array>
 #include <condition_variable>
 #include <cstddef>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -97,6 +98,7 @@ struct World {
   /// Counts an occasion for an injection, and says whether it is the one.
   bool strikes(Injection kind);
   bool is_stalled(const Clock& clock) const;
+  void write_log(c10::Stream stream, std::string_view what, uint64_t event = 0);
 
   /// Counts a violation, and keeps it for the device's next call.
   void violate(int device, const std::string& message);
@@ -110,6 +112,10 @@ struct World {
   /// What the host knows to be complete. All work that is issued comes after it.
   Clock host;
   std::vector<Moment> stalls;
+
+  /// See `tutti_sim_log_streams`.
+  std::ofstream log;
+  uint64_t events = 0;
 
   std::vector<LinkFault> link_faults;
   int64_t graphs = 0;

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 HERE = Path(__file__).resolve().parent
 CUDA_MAJOR = "13"
-HEADERS = ["cuda_runtime_api.h", "cublas_v2.h", "cudnn.h", "crt/host_config.h"]
+HEADERS = ["cuda_runtime_api.h", "cublas_v2.h", "cudnn.h", "crt/host_config.h", "nccl.h"]
 FLAGS = ["-std=c++20", "-O1", "-Wall", "-Wno-deprecated-declarations", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
 # Programs open these by name.
 ALIASES = ["libcuda.so.1", "libnvidia-ml.so.1"]
@@ -32,7 +32,7 @@ def header_folders() -> list[Path]:
     torch = Path(importlib.util.find_spec("torch").origin).parent
     if not re.search(rf"^cuda\b.*= ['\"]{CUDA_MAJOR}\.", (torch / "version.py").read_text(), re.M):
         skip(f"this PyTorch is not built for CUDA {CUDA_MAJOR}")
-    in_wheels = [f"nvidia/cu{CUDA_MAJOR}", "nvidia/cudnn", "triton/backends/nvidia"]
+    in_wheels = [f"nvidia/cu{CUDA_MAJOR}", "nvidia/cudnn", "nvidia/nccl", "triton/backends/nvidia"]
     roots = [*(torch.parent / each for each in in_wheels), Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
     folders = []
     for header in HEADERS:

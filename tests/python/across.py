@@ -17,6 +17,8 @@ from cluster import answer
 from parity import assert_matches_cpu, on_cpu, shares
 from workloads import WORKLOADS, mlp
 
+KEPT_JOBS = {}
+
 
 def machine_of(device):
     return device["name"].partition("/")[0]
@@ -42,7 +44,7 @@ def train(name, device, steps=4, small=True):
 def job_matches(name, strategy):
     tutti.configure(strategy=strategy)
     assert_matches_cpu(lambda device: train(name, device))
-    if strategy in ("auto", "single"):
+    if strategy not in ("data", "pipeline", "tensor"):
         return
     assert tutti.stats()["strategy"] == strategy
     # Its small form has two features, and so no third piece.
@@ -193,6 +195,46 @@ def global_flags_reach_the_workers():
             x.put(torch.tensor([1]).to("tutti"), torch.ones(1).to("tutti")).cpu()
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def devices_after_configuring(settings):
+    """Each one's MiB. What was on the old ones must have come along."""
+    x = tutti.place(torch.arange(4.0), last_device()) + 1
+    tutti.synchronize()
+    tutti.configure(**settings)
+    assert (x * 2).tolist() == [2, 4, 6, 8]
+    job_matches("twin_models", "data")
+    return {device["name"]: device["memory_bytes"] / 2**20 for device in tutti.stats()["devices"]}
+
+
+def a_steady_run_takes_few_bytes_to_ask_for():
+    job = WORKLOADS["language_model"]("tutti", small=True)
+    for index in range(6):
+        tutti.reset_stats()
+        job.step(*job.batch(index)).item()
+    tensors, workers = 3 * len(list(job.models.parameters())), len(by_machine("flops")) - 1
+    assert tensors < tutti.stats()["control_bytes"] / workers < 40 * tensors
+
+
+def one_step(name, strategy):
+    """Of a job that is kept, and so has its plans after a few."""
+    tutti.configure(strategy=strategy)
+    if (name, strategy) not in KEPT_JOBS:
+        KEPT_JOBS[name, strategy] = WORKLOADS[name]("tutti", small=True)
+    KEPT_JOBS[name, strategy].step(*KEPT_JOBS[name, strategy].batch(0))
+
+
+def buckets_of_uneven_shards_match():
+    def program(device):
+        model = nn.Sequential(mlp(7, 301, 13), nn.BatchNorm1d(13), mlp(13, 1027, 515, 5)).to(device)
+        adam = torch.optim.Adam(model.parameters(), eps=1e-3)
+        for x in torch.randn(3, 37, 7):
+            adam.zero_grad()
+            (model(x.to(device)).amax(0).sum() + model(x.to(device)).square().mean()).backward()
+            adam.step()
+        return model.state_dict()
+
+    assert_matches_cpu(program)
 
 
 def the_script_sees_no_ranks():

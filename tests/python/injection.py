@@ -15,5 +15,7 @@ reset = _library.tutti_sim_reset
 reset.restype = None
 is_pending = _library.tutti_sim_injection_pending
 kernels, copies, violations = _library.tutti_sim_kernels, _library.tutti_sim_copies, _library.tutti_sim_violations
+log_streams, log, take_stream = _library.tutti_sim_log_streams, _library.tutti_sim_log, _library.tutti_sim_take_stream
+push_copies = _library.tutti_sim_push_copies
 refusals = _library.tutti_sim_refusals
 kernels.restype = copies.restype = violations.restype = refusals.restype = ctypes.c_int64

@@ -1,14 +1,14 @@
 """Pools of several machines, each a process on this one. The checks themselves are in across.py."""
 
-import itertools
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
-from cluster import Cluster
-from machines import ROOT, check, namespaces, only_with_all, start, start_checks
+from cluster import TUTTI, Cluster
+from machines import ROOT, VARIABLES, check, namespaces, only_with_all, start, start_checks
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.own_pool
@@ -57,6 +57,7 @@ def test_a_bad_label_on_any_machine_drops_the_update_on_all(cluster, strategy):
         "an_upload_goes_only_where_it_is_needed",
         "a_pinned_layer_runs_on_its_machine",
         "global_flags_reach_the_workers",
+        "a_steady_run_takes_few_bytes_to_ask_for",
         "the_script_sees_no_ranks",
     ],
 )
@@ -98,31 +99,20 @@ def test_between_namespaces_a_slow_link_gets_a_pipeline_and_not_all_the_gradient
     assert crossed < 0.1
 
 
-IMITATED_NCCL = [sys.executable, ROOT / "tests/python/imitated_nccl.py"]
+def test_configure_holds_on_each_machine_that_has_no_setting_of_its_own():
+    variables = [VARIABLES, VARIABLES | {"TUTTI_DEVICES": ""}, VARIABLES | {"TUTTI_MEMORY": "48MiB"}]
+    with Cluster([*TUTTI, "run", ROOT / "tests/python/across.py"], variables) as cluster:
+        found = check(cluster, "devices_after_configuring", {"devices": "2xsim", "memory": "64MiB"})
+    assert list(found) == ["node0/sim:0", "node0/sim:1", "node1/sim:0", "node1/sim:1", "node2/cpu:0"]
+    assert list(found.values()) == pytest.approx([64] * 4 + [48], rel=0.05)
 
 
-@pytest.mark.parametrize("devices", ["1xsim+2xsim", "2xsim+1xsim+1xcpu"])
-def test_accelerators_copy_directly_and_in_one_order(devices, tmp_path, request):
-    if "cpu" in devices:
-        only_with_all(request)
-    names = WORKLOADS if request.config.getoption("all_machines") else ["twin_models"]
-    log = tmp_path / "sent"
-    with start_checks(devices, program=IMITATED_NCCL, SENT_LOG=str(log)) as cluster:
-        check(cluster, "the_script_sees_no_ranks")
-        for name, strategy in itertools.product(names, ["data", "pipeline", "tensor"]):
-            log.write_text("")
-            check(cluster, "job_matches", name, strategy)
-            assert log.read_text() or "cpu" in devices
-        check(cluster, "a_bad_label_on_any_machine_drops_the_update_on_all", "data")
-        assert not any(cluster.statuses(20)), cluster.all_errors()
-
-
-def test_a_direct_link_that_delivers_zeros_is_reported_and_avoided(tmp_path, request):
+def test_a_setting_that_does_not_suit_a_worker_is_named_and_leaves_it_as_it_was(request):
     only_with_all(request)
-    variables = {"SENT_LOG": str(tmp_path / "sent"), "DELIVERS_ZEROS": "1"}
-    with start_checks("1xsim+1xsim", program=IMITATED_NCCL, **variables) as cluster:
-        check(cluster, "job_matches", "twin_models", "data")
-        assert "failed its check at node0/sim:0: it delivers wrong data" in cluster.errors(0)
+    with start_checks("2xsim+1xsim") as cluster:
+        found = check(cluster, "devices_after_configuring", {"memory": "32MiB,32MiB"})
+        assert re.search(r"on node1 .*what was given to configure does not hold", cluster.errors(0))
+    assert found["node0/sim:1"] <= 32 < found["node1/sim:0"]
 
 
 def test_doctor_examines_the_whole_pool(request):

@@ -29,8 +29,8 @@ at::Tensor load_batch(const Samples& batch, int field, c10::IntArrayRef sample_s
   return result;
 }
 
-void announce_batch(const Samples& batch, int processes) {
-  const wire::Announce command{{batch.indices, batch.seed}, processes};
+void announce_batch(const Samples& batch) {
+  const wire::Announce command{{batch.indices, batch.seed}};
   Workers* const workers = Context::get().pool()->hardware().workers();
   for (int rank = 1; workers != nullptr && rank < workers->process_group().size(); ++rank) workers->tell(rank, command);
   prepare_rows(command);

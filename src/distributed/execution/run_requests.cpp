@@ -8,7 +8,7 @@
 #include "distributed/transport/workers.h"
 #include "distributed/wire/codec.h"
 #include "distributed/wire/validate.h"
-#include "runtime/data.h"
+#include "runtime/exec/binding.h"
 #include "runtime/exec/division.h"
 
 namespace tutti {
@@ -43,7 +43,7 @@ wire::RunRequest request_for(RunState& run, Division& division) {
   for (int input = 0; input < std::ssize(run.remote_inputs); ++input) {
     const at::Tensor& remote = run.remote_inputs[input];
     request.inputs.push_back(remote.defined() ? Workers::handle_of(remote) : wire::kNoHandle);
-    if (run.launch.request->problem.inputs[input].is_loaded && run.whole_plan().input_shardings[input].on_host())
+    if (run.launch.request->problem.inputs[input].is_loaded)
       request.loads.push_back({input, *run.launch.inputs[input].buffer->recipe()});
   }
   return request;
@@ -132,14 +132,7 @@ void RequestedRun::bind(RunState& run) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const auto load =
         std::ranges::find(request.loads, run.program->input_places[i].owner, &wire::RunRequest::Load::input);
-    try {
-      if (load != request.loads.end())
-        inputs[i] = load_uploaded_rows(load->recipe, *run.program, values[i], run.launch.numbers);
-    } catch (const std::exception& error) {
-      run.faults.fail(
-          Failure::of("loading a batch on " + run.hardware->process_group()->name(run.hardware->rank()), error));
-    }
-    run.values.set(values[i], std::move(inputs[i]));
+    load != request.loads.end() ? load_input(run, load->recipe, i) : run.values.set(values[i], std::move(inputs[i]));
   }
   inputs.clear();
   run.inputs.spared = request.spared;

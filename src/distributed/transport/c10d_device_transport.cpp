@@ -10,7 +10,7 @@
 namespace tutti {
 namespace {
 
-constexpr std::array<std::pair<const char*, const char*>, 8> kNcclSettings{{
+constexpr std::array<std::pair<const char*, const char*>, 9> kNcclSettings{{
     // Only such a communicator can be aborted while a call waits for a peer.
     {"TORCH_NCCL_USE_COMM_NONBLOCKING", "1"},
     {"TORCH_NCCL_BLOCKING_WAIT", "0"},
@@ -20,6 +20,7 @@ constexpr std::array<std::pair<const char*, const char*>, 8> kNcclSettings{{
     {"TORCH_NCCL_ENABLE_MONITORING", "0"},
     // The request for a dump stays in torchrun's store, where every restart would find it.
     {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
+    {"TORCH_FR_DUMP_ON_TIMEOUT", "0"},
     // The flight recorder may take the GIL for a traceback.
     {"TORCH_FR_BUFFER_SIZE", "0"},
     {"TORCH_NCCL_TRACE_BUFFER_SIZE", "0"},

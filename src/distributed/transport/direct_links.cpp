@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <future>
 #include <map>
+#include <ranges>
 #include <thread>
 
 #include "distributed/wire/validate.h"
@@ -119,21 +120,18 @@ Event DirectLinks::after(int device, const Event& event) const {
 }
 
 std::optional<std::string> DirectLinks::failed_device() const {
-  const std::scoped_lock lock(mutex_);
-  for (const Member& member : members_) {
-    for (const Team* team : {&member.rail, &member.all}) {
-      if (team->transport && team->transport->has_failed()) return member.device->name();
-    }
+  for (const auto& [device, backend] : backends()) {
+    if (backend->has_failed()) return device->name();
   }
   return std::nullopt;
 }
 
-std::vector<DeviceTransport*> DirectLinks::backends() const {
+std::vector<std::pair<const Device*, DeviceTransport*>> DirectLinks::backends() const {
   const std::scoped_lock lock(mutex_);
-  std::vector<DeviceTransport*> all;
+  std::vector<std::pair<const Device*, DeviceTransport*>> all;
   for (const Member& member : members_) {
     for (const Team* team : {&member.rail, &member.all}) {
-      if (team->transport) all.push_back(team->transport.get());
+      if (team->transport) all.emplace_back(member.device, team->transport.get());
     }
   }
   return all;
@@ -143,7 +141,7 @@ std::vector<DeviceTransport*> DirectLinks::backends() const {
 void DirectLinks::abort() {
   if (is_aborted_.exchange(true)) return;
   std::vector<std::future<void>> aborts;
-  for (DeviceTransport* backend : backends()) {
+  for (DeviceTransport* backend : backends() | std::views::values) {
     std::packaged_task<void()> task([self = shared_from_this(), backend] { backend->abort(); });
     aborts.push_back(task.get_future());
     std::thread(std::move(task)).detach();

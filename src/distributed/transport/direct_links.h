@@ -70,7 +70,7 @@ class DirectLinks : public std::enable_shared_from_this<DirectLinks> {
   /// Null unless the leg is a collective of one of the member's teams.
   static const Team* team_of(const Member& member, const Routes::Leg& leg);
   void make_backends(Member& member);
-  std::vector<DeviceTransport*> backends() const;
+  std::vector<std::pair<const Device*, DeviceTransport*>> backends() const;
 
   std::shared_ptr<const Hardware> own_;
   wire::Connect command_;

@@ -135,12 +135,14 @@ void ProcessGroup::keep_judging() {
   std::vector<double> silent(size());
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kHeartbeatInterval, [&] { return closed_ || lost_; })) {
-    if (const auto device = uses_direct_links_ ? direct_links_.back()->failed_device() : std::nullopt) {
-      lock.unlock();
+    lock.unlock();
+    const std::shared_ptr<const DirectLinks> links = direct_links();
+    if (const auto device = links ? links->failed_device() : std::nullopt) {
       lose("NCCL has reported an error on " + *device + " of " + name(rank()) +
            ": a link between machines has failed. NCCL_DEBUG=INFO may say why, and TUTTI_LINKS=host avoids NCCL.");
       return;
     }
+    lock.lock();
     const double limit = std::max(kLeastSilence, kSilentFraction * timeout_);
     for (const int peer : watched()) {
       silent[peer] = std::exchange(seen[peer], heartbeats_[peer].count) == heartbeats_[peer].count

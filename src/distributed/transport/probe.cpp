@@ -20,10 +20,10 @@ namespace {
 
 constexpr int64_t kWordBytes = sizeof(int64_t);
 constexpr int64_t kSmallWords = 8;
-constexpr int64_t kLargeWords = int64_t{1} << 22;
+constexpr int64_t kLargeWords = int64_t{1} << 21;
 /// A probe takes no more than this fraction of a device's memory.
 constexpr int64_t kProbeFraction = 256;
-constexpr size_t kTimedTrials = 5;
+constexpr size_t kTimedTrials = 3;
 constexpr std::chrono::duration<double> kProbeSlice{0.02};
 
 }  // namespace

@@ -130,10 +130,9 @@ struct AskTimes {
   Handle plan = kNoHandle;
 };
 
-/// The batch will soon be needed. So many processes are to load it.
+/// The batch will soon be needed.
 struct Announce {
   Recipe recipe{};
-  int processes = 0;
 };
 
 /// The tensor itself follows under `tag`.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "distributed/transport/process_group.h"
 #include "runtime/data.h"
 #include "runtime/exec/division.h"
 #include "runtime/exec/state_mover.h"
@@ -36,9 +37,6 @@ void moving(RunState& run, size_t input, c10::function_ref<void(DistributedBuffe
 void bind_input(RunState& run, size_t input, DistributedBuffer& buffer, size_t first, size_t end) {
   const Plan& plan = run.whole_plan();
   const std::vector<ValueId>& values = run.plan().program.inputs;
-  if (run.launch.request->problem.inputs[input].is_loaded && plan.input_shardings[input].on_host())
-    return run.values.set(values[first],
-                          load_uploaded_rows(*buffer.recipe(), *run.program, values[first], run.launch.numbers));
   std::vector<at::Tensor> tensors = buffer.parts(plan.input_shardings[input], run.hardware, plan.gathered[input]);
   if (const Division* division = run.whole->division.get(); division != nullptr && division->remote_parts[input] >= 0)
     run.remote_inputs[input] = tensors[division->remote_parts[input]];
@@ -53,8 +51,11 @@ void bind_input(RunState& run, size_t input, DistributedBuffer& buffer, size_t f
 void bind_where(RunState& run, bool on_host) {
   for (size_t i = 0, first = 0; i < run.launch.inputs.size(); ++i) {
     const size_t end = first + run.plan().input_shardings[i].parts();
-    if (run.whole_plan().input_shardings[i].on_host() == on_host)
+    if (run.launch.request->problem.inputs[i].is_loaded) {
+      if (on_host) load_input(run, *run.launch.inputs[i].buffer->recipe(), first);
+    } else if (run.whole_plan().input_shardings[i].on_host() == on_host) {
       moving(run, i, [&](DistributedBuffer& buffer) { bind_input(run, i, buffer, first, end); });
+    }
     first = end;
   }
 }
@@ -94,6 +95,16 @@ void move_misplaced(RunState& run) {
 }
 
 }  // namespace
+
+void load_input(RunState& run, const wire::Recipe& recipe, size_t part) {
+  const ValueId value = run.plan().program.inputs[part];
+  try {
+    run.values.set(value, load_uploaded_rows(recipe, *run.program, value, run.launch.numbers));
+  } catch (const std::exception& error) {
+    Failure failure = Failure::of("loading a batch on " + label_of(run.hardware->rank()), error);
+    run.faults.fail({Fault::Kind::kMove, run.program->input_of[value], std::move(failure)});
+  }
+}
 
 void make_moves(RunState& run) {
   for (const auto& [buffer, to] : std::exchange(run.launch.moves, {})) {

@@ -17,4 +17,7 @@ void find_earlier_failures(RunState& run);
 /// No worker may be queueing anything meanwhile.
 void bind_inputs(RunState& run, c10::function_ref<void(int)> run_node);
 
+/// Binds one of the program's inputs to the rows of a batch that this machine's devices need.
+void load_input(RunState& run, const wire::Recipe& recipe, size_t part);
+
 }  // namespace tutti

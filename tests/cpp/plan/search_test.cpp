@@ -197,10 +197,9 @@ int64_t bytes_between_machines(int devices_each, Strategy strategy) {
   for (int device = 0; device < cluster.size(); ++device) cluster.devices[device].rank = device / devices_each;
   const Plan plan = plan_of({.blocks = 2, .rows = 64}, cluster, strategy);
   int64_t bytes = 0;
-  for (size_t n = 0; n < plan.steps.size(); ++n) {
-    const Node& node = plan.program.nodes[n];
-    if (node.op == OpKind::kTransfer && cluster.crosses(plan.steps[n].sender, node.device))
-      bytes += plan.program.values[node.outputs.front()].bytes();
+  for (const Node& node : plan.program.nodes) {
+    for (const Inflow& inflow : inflows_of(plan.program, node))
+      bytes += cluster.crosses(inflow.from, node.device) ? inflow.bytes : 0;
   }
   return bytes;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "distributed/wire/divider.h"
 #include "distributed/wire/validate.h"
 #include "plan/propagate/recompute.h"
 #include "plan/search/planner.h"
@@ -159,7 +160,8 @@ TEST(Stages, OfEveryKindOfConfigPassTheirVerifiers) {
           const Plan shared = factory.make(config)->finish([](std::string_view, const std::string&) {});
           const Plan plan = for_each_device(shared, problem);
           verify_program(plan);
-          if (!cluster.has_collectives() && !cluster.shared_memory) wire::validate(plan, cluster);
+          for (int rank = 0; cluster.ranks() > 1 && rank < cluster.ranks(); ++rank)
+            wire::validate(Divider(plan, cluster).take(rank), cluster, rank);
         });
       }
     }

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "distributed/wire/samples.h"
+#include "ir/collective.h"
 #include "ir/loop.h"
 
 namespace tutti::wire {
@@ -19,20 +20,22 @@ constexpr std::array kStrategies{Strategy::kSingle, Strategy::kData, Strategy::k
 
 TEST(Codec, APlanArrivesAsItLeft) {
   for (const Strategy strategy : kStrategies) {
-    const auto sent = sample_plan(strategy);
-    const auto came = std::get<Define>(decode<Command>(encode(Command{Define{1, sent}})).body).plan;
-    EXPECT_EQ(to_text(came->program), to_text(sent->program));
-    EXPECT_EQ(came->program.values, sent->program.values);
-    EXPECT_EQ(came->input_shardings, sent->input_shardings);
-    EXPECT_EQ(came->device_nodes, sent->device_nodes);
-    EXPECT_EQ(validate(*came, sample_pool()), validate(*sent, sample_pool()));
+    const MachinePlan sent = sample_plan(strategy);
+    const auto came = decode<MachinePlan>(encode(sent));
+    EXPECT_EQ(to_text(came.plan.program), to_text(sent.plan.program));
+    EXPECT_EQ(came.plan.program.values, sent.plan.program.values);
+    EXPECT_EQ(came.plan.input_shardings, sent.plan.input_shardings);
+    EXPECT_EQ(came.plan.device_nodes, sent.plan.device_nodes);
+    EXPECT_EQ(validate(came, sample_pool(), 1), validate(sent, sample_pool(), 1));
   }
 }
 
 TEST(Codec, NumbersKeepTheirKindAndValue) {
   const std::vector<Number> numbers{true, INT64_MIN, INT64_MAX, UINT64_MAX, 1e-310, std::complex(1.5, -2.0)};
-  EXPECT_EQ(std::get<RunRequest>(decode<Command>(encode(Command{RunRequest{.numbers = numbers}})).body).numbers,
-            numbers);
+  for (const Number& number : numbers) {
+    const auto came = decode<Command>(encode(Command{RunRequest{.numbers = {{0, number}}}}));
+    EXPECT_EQ(std::get<RunRequest>(came.body).numbers.at(0).value, number);
+  }
 }
 
 TEST(Codec, AMessageThatIsCutShortOrGoesOnIsMalformed) {
@@ -45,9 +48,9 @@ TEST(Codec, AMessageThatIsCutShortOrGoesOnIsMalformed) {
 }
 
 TEST(Codec, AShortMessageCannotAskForMuchMemory) {
-  // A definition with no values and 4,096 nodes, and then a byte for each.
-  const std::string bytes = std::string("\x08\x02\x00\x80\x40", 5) + std::string(4096, '\0');
-  EXPECT_THAT([&] { decode<Command>(bytes); }, ThrowsMessage<Error>(HasSubstr("too much memory")));
+  // A plan with no values and 4,096 nodes, and then a byte for each.
+  const std::string bytes = std::string("\x00\x80\x40", 3) + std::string(4096, '\0');
+  EXPECT_THAT([&] { decode<MachinePlan>(bytes); }, ThrowsMessage<Error>(HasSubstr("too much memory")));
 }
 
 TEST(Codec, ChainsDoNotNest) {
@@ -57,10 +60,9 @@ TEST(Codec, ChainsDoNotNest) {
     chain.links.push_back({node});
     node.set("body", std::make_shared<const Chain>(chain));
   }
-  Plan plan;
-  plan.program.nodes.push_back(node);
-  const std::string bytes = encode(Command{Define{1, std::make_shared<const Plan>(plan)}});
-  EXPECT_THAT([&] { decode<Command>(bytes); }, ThrowsMessage<Error>(HasSubstr("nested too deeply")));
+  MachinePlan own;
+  own.plan.program.nodes.push_back(node);
+  EXPECT_THAT([&] { decode<MachinePlan>(encode(own)); }, ThrowsMessage<Error>(HasSubstr("nested too deeply")));
 }
 
 TEST(Codec, RandomDamageIsRefusedOrHarmless) {
@@ -113,11 +115,37 @@ TEST(Validate, NamesWhatIsWrongWithAPlan) {
       {"no permutation", [&](Plan& p) { p.program.values[0] = {DType::kFloat, {2, 2}, {1, 1}}; }},
       {"shardings do not match", [&](Plan& p) { p.output_shardings.pop_back(); }},
   };
-  const auto sound = sample_plan(Strategy::kData);
+  const MachinePlan sound = sample_plan(Strategy::kData);
   for (const auto& [complaint, damage] : faults) {
-    Plan plan = *sound;
-    damage(plan);
-    EXPECT_THAT([&] { validate(plan, sample_pool()); }, ThrowsMessage<Error>(HasSubstr(complaint)));
+    MachinePlan own = sound;
+    damage(own.plan);
+    EXPECT_THAT([&] { validate(own, sample_pool(), 1); }, ThrowsMessage<Error>(HasSubstr(complaint)));
+  }
+}
+
+TEST(Validate, KeepsCopiesWithinTheirTensors) {
+  const auto with_copy = [](MachinePlan& own, void (*damage)(Pulls::Copy&)) {
+    Node& node = own.plan.program.nodes.at(find_node(own.plan, OpKind::kCollective));
+    Pulls pulls = body_of<Pulls>(node);
+    damage(pulls.copies.at(0));
+    node.set("body", std::make_shared<const Pulls>(pulls));
+  };
+  const std::vector<std::pair<const char*, std::function<void(MachinePlan&)>>> faults{
+      {"reaches outside", [&](MachinePlan& p) { with_copy(p, [](Pulls::Copy& copy) { copy.target = 1 << 20; }); }},
+      {"reaches outside",
+       [&](MachinePlan& p) { with_copy(p, [](Pulls::Copy& copy) { copy = {copy.from, 0, 0, 1, 999, 1, 1}; }); }},
+      {"on another device", [&](MachinePlan& p) { with_copy(p, [](Pulls::Copy& copy) { copy.from = 0; }); }},
+      {"reach outside", [](MachinePlan& p) { p.routes.legs.at(0).messages.at(0).bytes = 1 << 20; }},
+      {"name no link", [](MachinePlan& p) { p.routes.legs.at(0).messages.at(0).peer = 3; }},
+      {"name no device", [](MachinePlan& p) { p.routes.legs.at(0).device = 0; }},
+      {"without a source", [](MachinePlan& p) { p.routes = {}; }},
+      {"has not been sent", [](MachinePlan& p) { p.routes.releases.at(0).leg = -1; }},
+  };
+  const MachinePlan sound = sample_plan(Strategy::kData, sample_gpus());
+  for (const auto& [complaint, damage] : faults) {
+    MachinePlan own = sound;
+    damage(own);
+    EXPECT_THAT([&] { validate(own, sample_gpus(), 1); }, ThrowsMessage<Error>(HasSubstr(complaint)));
   }
 }
 
@@ -136,15 +164,16 @@ TEST(Validate, KeepsAGeneratedKernelWithinItsTensors) {
       {"stores no term", [&](Loop& loop) { loop.stores[0].term = -1; }},
       {"wrong size", [&](Loop& loop) { loop.outer = 50; }},
   };
-  const auto sound = sample_plan(Strategy::kData);
+  const MachinePlan sound = sample_plan(Strategy::kData);
   for (const auto& [complaint, damage] : faults) {
-    Plan plan = *sound;
+    MachinePlan own = sound;
+    Plan& plan = own.plan;
     Node& node = *std::ranges::find_if(
         plan.program.nodes, [](const Node& each) { return each.op == OpKind::kGenerated && !each.inputs.empty(); });
     LoopTable table{loops_in(node)};
     damage(table.loops.front());
     node.set("body", std::make_shared<const LoopTable>(table));
-    EXPECT_THAT([&] { validate(plan, sample_pool()); }, ThrowsMessage<Error>(HasSubstr(complaint)));
+    EXPECT_THAT([&] { validate(own, sample_pool(), 1); }, ThrowsMessage<Error>(HasSubstr(complaint)));
   }
 }
 
@@ -156,36 +185,64 @@ TEST(Validate, RefusesOpsThatTouchFilesOrAreNotPyTorchs) {
 }
 
 TEST(Validate, ARunMustBringWhatItsPlanNeeds) {
-  const auto plan = sample_plan(Strategy::kData);
-  RunRequest order{.numbers = {0.5}, .first_output = 1};
-  order.inputs.resize(plan->program.inputs.size());
-  order.spared.resize(plan->input_shardings.size());
-  EXPECT_NO_THROW(validate(order, *plan, 1));
-  EXPECT_THROW(validate(order, *plan, 2), Error);
-  order.inputs.pop_back();
-  EXPECT_THROW(validate(order, *plan, 1), Error);
+  const Plan plan = sample_plan(Strategy::kData).plan;
+  const size_t inputs = plan.input_shardings.size();
+  RunRequest request{.numbers = {{1, 0.5}},
+                     .inputs = Ints(inputs),
+                     .given = std::vector<bool>(inputs),
+                     .spared = std::vector<bool>(inputs),
+                     .first_output = 1};
+  EXPECT_NO_THROW(validate(request, plan, 1, 2));
+  EXPECT_THROW(validate(request, plan, 1, 3), Error);
+  EXPECT_THROW(validate(request, plan, 0, 0), Error);
+  request.inputs.pop_back();
+  EXPECT_THROW(validate(request, plan, 1, 2), Error);
+}
+
+/// By tag: the sender, the receiver and the size.
+std::map<int, std::tuple<int, int, int64_t>> messages_of(const Routes& routes) {
+  std::map<int, std::tuple<int, int, int64_t>> found;
+  for (const Routes::Leg& leg : routes.legs) {
+    for (const auto [peer, sends, offset, bytes, tag] : leg.messages)
+      EXPECT_TRUE(found.try_emplace(tag, sends ? leg.device : peer, sends ? peer : leg.device, bytes).second);
+  }
+  return found;
 }
 
 TEST(Routes, WhatOneMachineSendsTheOtherReceives) {
-  for (const Strategy strategy : kStrategies) {
-    const auto plan = sample_plan(strategy);
-    const Routes first(*plan, sample_pool(), 0);
-    const Routes second(*plan, sample_pool(), 1);
-    EXPECT_EQ(first.messages, second.messages);
-    EXPECT_EQ(first.messages.empty(), strategy == Strategy::kSingle);
-    EXPECT_EQ(first.ranks.size(), strategy == Strategy::kSingle ? 1 : 2);
-    for (const int message : first.messages) EXPECT_NE(first.ways[message], second.ways[message]);
+  for (const Cluster& cluster : {sample_pool(), sample_gpus()}) {
+    for (const Strategy strategy : kStrategies) {
+      const Plan plan = whole_plan(strategy, cluster);
+      Divider divider(plan, cluster);
+      const MachinePlan first = divider.take(0);
+      const MachinePlan second = divider.take(1);
+      EXPECT_EQ(messages_of(first.routes), messages_of(second.routes));
+      EXPECT_EQ(first.routes.legs.empty(), strategy == Strategy::kSingle);
+      EXPECT_EQ(first.routes.ranks.size(), strategy == Strategy::kSingle ? 1 : 2);
+      EXPECT_EQ(first.plan.steps.size() + second.plan.steps.size(), plan.steps.size());
+    }
   }
 }
 
+TEST(Routes, OnlyDevicesOnOneRailShareACollective) {
+  int collectives = 0;
+  for (const Routes::Leg& leg : sample_plan(Strategy::kData, sample_gpus()).routes.legs) {
+    if (leg.members.empty()) continue;
+    EXPECT_THAT(leg.members, testing::ElementsAre(leg.device - 2, leg.device));
+    ++collectives;
+  }
+  EXPECT_GT(collectives, 0);
+}
+
 TEST(Routes, NoMachineVotesOnTheUpdateBeforeItsMatmulsAreDone) {
-  const auto plan = sample_plan(Strategy::kData);
-  const Routes routes(*plan, sample_pool(), 0);
+  const Plan plan = whole_plan(Strategy::kData);
+  const Cluster cluster = sample_pool();
+  const Routes routes = Divider(plan, cluster).take(0).routes;
   ASSERT_FALSE(routes.consensuses.empty());
   for (int device = 0; device < 3; ++device) {
-    const std::vector<int>& stream = plan->device_nodes[device];
+    const std::vector<int>& stream = plan.device_nodes[device];
     for (size_t step = routes.consensuses.back().counts[device]; step < stream.size(); ++step)
-      EXPECT_FALSE(is_compute_bound(plan->program.nodes[stream[step]].work));
+      EXPECT_FALSE(is_compute_bound(plan.program.nodes[stream[step]].work));
   }
 }
 
