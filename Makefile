@@ -38,7 +38,7 @@ dry = $(1) tests/drycuda/run.py $(2) || [ $$? = 77 ]
 .PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models
 .PHONY: test-races test-faults test-pools test-packaging test-gpu lint format demo bench bench-planner clean help
 .PHONY: test-meshes test-nodes test-scripts fuzz test-dry test-versions test-oldest test-newest bench-counts bench-large
-.PHONY: bench-fitting bench-language test-cases
+.PHONY: bench-controller bench-fitting bench-language test-cases
 .NOTPARALLEL:
 
 setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
@@ -79,7 +79,8 @@ test-faults: setup ## train with 1,000 random faults
 	$(BIN)/python -m pytest tests/python/test_faults.py -s --faults 1000 $(ARGS)
 
 test-nodes: build ## run the long tests of several machines: every pool, full sizes, many random failures, restarts
-	$(BIN)/python -m pytest tests/python/test_machines.py tests/python/test_machine_failures.py --all-machines $(ARGS)
+	$(BIN)/python -m pytest $(patsubst %,tests/python/test_%.py,machines machine_failures direct_links data) --all-machines --all-cases $(ARGS)
+	$(call dry,$(BIN)/python,-m pytest tests/drycuda/test_nccl.py --all-machines)
 
 fuzz: build/fuzz/build.ninja ## run libFuzzer on the decoder of plans, under ASan and UBSan; needs Clang
 	$(call compile,build/fuzz,plan_fuzzer)
@@ -155,6 +156,9 @@ bench-fitting: setup ## train the large jobs in the dry run of CUDA on small and
 
 bench-large: setup ## train Llama-8B in the dry run of CUDA, and predict its step on 8 to 64 H100s
 	$(call dry,$(BIN)/python,benchmarks/large_models.py $(ARGS))
+
+bench-controller: setup ## print what rank 0 spends on each of 2 and of 32 machines, in the dry run of CUDA
+	$(call dry,$(BIN)/python,benchmarks/controller.py $(ARGS))
 
 bench-planner: build/build.ninja ## time the planner on imagined pools; needs no devices
 	$(call compile,build,planning_benchmark)

@@ -1,6 +1,7 @@
-"""Times Gloo's collectives beside the direct sends from which tutti builds a combine, on the loopback interface."""
+"""Times Gloo's collectives beside the direct sends from which tutti builds its own, on the loopback interface."""
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -50,8 +51,33 @@ def reduce_by_gloo(whole: Tensor) -> Tensor:
     return whole
 
 
+def gather_directly(whole: Tensor) -> Tensor:
+    exchange([whole[dist.get_rank()]] * len(whole), list(whole))
+    return whole
+
+
+def gather_by_gloo(whole: Tensor) -> Tensor:
+    dist.all_gather(list(whole), whole[dist.get_rank()].clone())
+    return whole
+
+
+def swap_directly(whole: Tensor) -> Tensor:
+    swapped = torch.empty_like(whole)
+    exchange(list(whole), list(swapped))
+    swapped[dist.get_rank()] = whole[dist.get_rank()]
+    return swapped
+
+
+def swap_by_gloo(whole: Tensor) -> Tensor:
+    swapped = torch.empty_like(whole)
+    dist.all_to_all_single(swapped, whole)
+    return swapped
+
+
 Way = Callable[[Tensor], Tensor]
-COMBINES: dict[str, tuple[Way, Way]] = {
+COLLECTIVES: dict[str, tuple[Way, Way]] = {
+    "all-gather": (gather_directly, gather_by_gloo),
+    "all-to-all": (swap_directly, swap_by_gloo),
     "reduce-scatter": (scatter_directly, scatter_by_gloo),
     "all-reduce": (reduce_directly, reduce_by_gloo),
 }
@@ -61,7 +87,7 @@ def time_both(request: dict[str, Any]) -> list[float]:
     """Milliseconds for the direct sends and for the collective, which must agree."""
     count = dist.get_world_size()
     whole = torch.rand(count, request["bytes"] // 4 // count)
-    ways = COMBINES[request["combine"]]
+    ways = COLLECTIVES[request["collective"]]
     torch.testing.assert_close(*(way(whole.clone()) for way in ways))
     times = []
     for way in ways:
@@ -81,16 +107,19 @@ def main() -> None:
     args = parser.parse_args()
     if args.serve:
         torch.set_num_threads(1)
+        # As in a pool.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         dist.init_process_group("gloo")
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
         return answer(time_both)
 
-    rows = [["processes", "combine", *SIZES]]
+    rows = [["processes", "collective", *SIZES]]
     for count in (2, 3):
         with Cluster([sys.executable, __file__, "--serve"], [{}] * count) as cluster:
-            for combine in COMBINES:
-                rows.append([str(count), combine])
+            for collective in COLLECTIVES:
+                rows.append([str(count), collective])
                 for size in SIZES.values():
-                    request = {"combine": combine, "bytes": size}
+                    request = {"collective": collective, "bytes": size}
                     turns = [cluster.ask(request, range(count)) for _ in range(args.rounds)]
                     rows[-1].append(" / ".join(f"{median(times):.1f}" for times in zip(*turns, strict=True)))
     print("Milliseconds, as direct sends / Gloo's collective\n")

@@ -4,8 +4,9 @@ import importlib
 import inspect
 import os
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -195,6 +196,43 @@ class Fsdp(DataParallel):
                 group["foreach" if isinstance(optimizer, torch.optim.SGD) else "fused"] = True
 
 
+class TensorParallel(Distributed):
+    """torch.distributed.tensor.parallel, which splits each pair of linear layers by columns and then by rows."""
+
+    PAIRS: ClassVar = {
+        "dense_autoencoder": [("encoder.0", "encoder.2"), ("encoder.4", "decoder.0"), ("decoder.2", "decoder.4")],
+        "twin_models": [("*.0", "*.2")],
+        "wide_autoencoder": [("encoder", "decoder")],
+        "shared_head": [("[ab]", "head")],
+        "language_model": [("net.layers.*.linear1", "net.layers.*.linear2")],
+    }
+
+    @classmethod
+    def tunings(cls, name: str, job: Job, gpus: bool) -> list[Tuning]:
+        if name not in cls.PAIRS:
+            raise Refused("it has no style for convolutions")
+        return [{"pairs": cls.PAIRS[name]}]
+
+    def adapt(self, job: Job) -> None:
+        from torch.distributed.tensor import DTensor, parallel
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        mesh = dist.init_device_mesh(torch.device(self.device).type, (self.processes,))
+        names = {parameter: name for name, parameter in job.models.named_parameters()}
+        for first, second in self.tuning["pairs"]:
+            styles = {first: parallel.ColwiseParallel(), second: parallel.RowwiseParallel()}
+            parallel.parallelize_module(job.models, mesh, styles, src_data_rank=None)
+        for optimizer in job.optimizers:
+            # A fused kernel takes sharded tensors or plain ones, and SGD's takes no sharded ones.
+            groups, optimizer.param_groups = optimizer.param_groups, []
+            for group, is_sharded in product(groups, (True, False)):
+                parameters = [job.models.get_parameter(names[parameter]) for parameter in group["params"]]
+                way = "foreach" if is_sharded and isinstance(optimizer, torch.optim.SGD) else "fused"
+                if kept := [each for each in parameters if isinstance(each, DTensor) == is_sharded]:
+                    optimizer.param_groups.append(group | {"params": kept, way: True})
+        job.step = implicit_replication()(job.step)
+
+
 class Pipelining(Distributed):
     """torch.distributed.pipelining with a stage in each process, and a fused optimizer."""
 
@@ -282,6 +320,7 @@ PEERS: dict[str, type[Stock]] = {
     "pipelining": Pipelining,
 }
 CONTENDERS = PEERS | {
+    "tensor_parallel": TensorParallel,
     "tutti": Tutti,
     "tutti_stock": TuttiWithStockKernels,
     "tutti_one": TuttiOnOne,

@@ -1,13 +1,14 @@
-"""Times a pool of two one-core machines beside two-process DDP, on the same cores and the same Gloo transport:
-over the loopback interface, and between network namespaces whose links are limited to 1 Gbit/s."""
+"""Times a pool of two one-core machines beside PyTorch's own ways to use two processes, on the same cores and the same
+Gloo transport: over the loopback interface, and between network namespaces whose links are limited to 1 Gbit/s."""
 
 import argparse
 import contextlib
 import importlib
+import math
 import os
 import sys
 import time
-from itertools import cycle, islice, product
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -15,28 +16,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import stages
 from cluster import TUTTI, Cluster, Loopback, Namespaces, NoNamespaces, answer
-from contenders import CONTENDERS
+from contenders import CONTENDERS, DataParallel, Pipelining, Refused, Tuning
+from machine import describe_machine
+from report import markdown
 from workloads import WORKLOADS
 
-PEERS = ("ddp", "ddp_fused")
-VARIABLES = [{"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}] * 2
-WARMUP = 3
-FEWEST_STEPS = 2
-
-
-def time_control(tensors: int, device: int) -> dict[str, Any]:
-    """Milliseconds for a launch that adds 1 to each of some tiny tensors on one device: on the clock, and of this
-    machine's core."""
-    tutti = importlib.import_module("tutti")
-    values = [tutti.place(torch.zeros(4), device) for _ in range(tensors)]
-    for launches in (WARMUP, 20 + 300 // tensors):
-        start, core_start = time.perf_counter(), time.process_time()
-        for _ in range(launches):
-            torch._foreach_add_(values, 1)
-            tutti.synchronize()
-    clock, core = time.perf_counter() - start, time.process_time() - core_start
-    return {"clock": 1000 * clock / launches, "core": 1000 * core / launches}
+PEERS = {"ddp_fused": "DDP", "fsdp2": "FSDP2", "tensor_parallel": "tensor parallel", "pipelining": "pipelining"}
+OURS = {"tutti_stock": "tutti, stock kernels", "tutti": "tutti"}
+VARIABLES = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+WARM_UP_STEPS, FEWEST_STEPS = 3, 2
+# A peer that splits the batch keeps BatchNorm local, and averages the means of its parts.
+TOLERANCE, TOLERANCE_OF_PEERS = 1e-3, 5e-2
 
 
 class Trainer:
@@ -46,27 +38,34 @@ class Trainer:
         self.name, self.trials = "", {}
 
     def __call__(self, request: dict[str, Any]) -> dict[str, Any]:
-        if "tensors" in request:
-            return time_control(**request)
         if request["job"] != self.name:
             self.name, self.trials = request["job"], {}
-        key = repr((request["contender"], request["tuning"]))
+        is_ours, key = request["contender"] in OURS, repr((request["contender"], request["tuning"]))
         if key not in self.trials:
             contender = CONTENDERS[request["contender"]](int(os.environ.get("RANK", 0)), Path(), request["tuning"])
-            if request["contender"] == "tutti":
+            if is_ours:
                 contender.start()
             job = WORKLOADS[self.name](contender.device)
             contender.adapt(job)
-            self.trials[key] = contender, job, [contender.share(job.batch(index)) for index in range(3)]
+            batches = [contender.share(job.batch(index)) for index in range(WARM_UP_STEPS)]
+            self.trials[key] = contender, job, cycle(batches)
         contender, job, batches = self.trials[key]
         contender.wait()
         start = time.perf_counter()
         # The losses are kept, so that a lazy device has to compute them all.
-        losses = [job.step(*batch) for batch in islice(cycle(batches), request["steps"])]
+        losses = [job.step(*batch) for batch in islice(batches, request["steps"])]
         contender.wait()
-        milliseconds = 1000 * (time.perf_counter() - start) / len(losses)
-        strategy = importlib.import_module("tutti").stats()["strategy"] if request["contender"] == "tutti" else None
-        return {"milliseconds": milliseconds, "strategy": strategy}
+        return {
+            "milliseconds": 1000 * (time.perf_counter() - start) / len(losses),
+            "losses": self.of_whole_batch(contender, torch.tensor([loss.item() for loss in losses])),
+            "strategy": importlib.import_module("tutti").stats()["strategy"] if is_ours else None,
+        }
+
+    def of_whole_batch(self, contender: object, losses: torch.Tensor) -> list[float]:
+        if isinstance(contender, DataParallel | Pipelining):
+            dist.all_reduce(losses)
+        is_mean = isinstance(contender, DataParallel) and self.name not in stages.SUMMED_LOSSES
+        return (losses / (dist.get_world_size() if is_mean else 1)).tolist()
 
 
 class Pinned(Loopback):
@@ -79,65 +78,75 @@ class Pinned(Loopback):
         return [*self.network.enter(rank), "taskset", "--cpu-list", str(sorted(os.sched_getaffinity(0))[rank])]
 
 
-def spread(times: list[float], digits: int = 0) -> str:
-    return f"{median(times):.{digits}f} ({min(times):.{digits}f} to {max(times):.{digits}f})"
+class Race(contextlib.ExitStack):
+    """The processes of all contenders, on one network."""
 
+    def __init__(self, network: Loopback) -> None:
+        super().__init__()
 
-def start_pool(network: Loopback) -> Cluster:
-    return Cluster([*TUTTI, "run", __file__, "--as", "tutti"], VARIABLES, Pinned(network))
+        def start(command: list[str], **variables: str) -> Cluster:
+            return self.enter_context(Cluster(command, [VARIABLES | variables] * 2, Pinned(network)))
 
+        ours = [*TUTTI, "run", __file__, "--as", "tutti"]
+        self.pools = {"tutti": start(ours), "tutti_stock": start(ours, TUTTI_KERNELS="stock")}
+        self.peers = start([sys.executable, __file__, "--as", "peer"])
 
-def show_control(rounds: int) -> None:
-    print("| Tensors | On | Clock | Rank 0's core |\n" + "|---" * 4 + "|")
-    with start_pool(Loopback()) as pool:
-        for tensors, device in product((1, 500), (0, 1)):
-            turns = [pool.ask({"tensors": tensors, "device": device}) for _ in range(rounds)]
-            clock, core = (spread([turn[key] for turn in turns], digits=2) for key in ("clock", "core"))
-            print(f"| {tensors} | node{device} | {clock} | {core} |")
+    def run(self, job: str, contender: str, tuning: Tuning, steps: int) -> dict[str, Any]:
+        request = {"job": job, "contender": contender, "tuning": tuning, "steps": steps}
+        return self.pools[contender].ask(request) if contender in OURS else self.peers.ask(request, ranks=(0, 1))
+
+    def best_tuning(self, job: str, contender: str, expected: list[float]) -> tuple[float, Tuning]:
+        """With its milliseconds. Each must give the losses of stock PyTorch in one process."""
+        paces = []
+        for tuning in CONTENDERS[contender].tunings(job, WORKLOADS[job]("cpu", small=True), False):
+            turns = [self.run(job, contender, tuning, 1) for _ in expected]
+            losses = [turn["losses"][0] for turn in turns]
+            tolerance = TOLERANCE if contender in OURS else TOLERANCE_OF_PEERS
+            if not all(math.isclose(*pair, rel_tol=tolerance) for pair in zip(losses, expected, strict=True)):
+                sys.exit(f"{contender} had the losses {losses} on {job}, and stock {expected}.")
+            paces.append((min(turn["milliseconds"] for turn in turns), tuning))
+        return min(paces, key=lambda pace: pace[0])
+
+    def time(self, job: str, rounds: int, seconds: float) -> dict[str, list[dict[str, Any]]]:
+        """Each contender's turns."""
+        stock, trials = WORKLOADS[job]("cpu"), {}
+        expected = [stock.step(*stock.batch(index)).item() for index in range(WARM_UP_STEPS)]
+        for contender in PEERS | OURS:
+            with contextlib.suppress(Refused):
+                pace, tuning = self.best_tuning(job, contender, expected)
+                trials[contender] = tuning, max(FEWEST_STEPS, round(1000 * seconds / pace))
+        turns = [{name: self.run(job, name, *trial) for name, trial in trials.items()} for _ in range(rounds)]
+        return {name: [turn[name] for turn in turns] for name in trials}
 
 
 def compare(network: Loopback, jobs: list[str], rounds: int, seconds: float) -> None:
-    with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(start_pool(network))
-        theirs = stack.enter_context(Cluster([sys.executable, __file__, "--as", "ddp"], VARIABLES, Pinned(network)))
-
-        def run(job: str, contender: str, tuning: dict[str, Any], steps: int) -> dict[str, Any]:
-            request = {"job": job, "contender": contender, "tuning": tuning, "steps": steps}
-            return ours.ask(request) if contender == "tutti" else theirs.ask(request, ranks=(0, 1))
-
-        print("| Job | DDP | DDP, fused optimizer | tutti | Strategy | Speed-up over the faster |\n" + "|---" * 6 + "|")
-        gains = []
+    rows, gains = (
+        [["job", *PEERS.values(), *OURS.values(), "its plan", "speed-up with stock kernels", "with tutti's"]],
+        [],
+    )
+    with Race(network) as race:
         for job in jobs:
-            small = WORKLOADS[job]("cpu", small=True)
-            trials = [
-                (name, each) for name in (*PEERS, "tutti") for each in CONTENDERS[name].tunings(job, small, False)
-            ]
-            for trial in trials:
-                run(job, *trial, WARMUP)
-            steps = [max(FEWEST_STEPS, round(1000 * seconds / run(job, *each, 1)["milliseconds"])) for each in trials]
-            turns = [[run(job, *each, count) for each, count in zip(trials, steps, strict=True)] for _ in range(rounds)]
-            best: dict[str, list[float]] = {}
-            for index, (name, _) in enumerate(trials):
-                times = [turn[index]["milliseconds"] for turn in turns]
-                best[name] = min(best.get(name, times), times, key=median)
-            gains.append(min(median(best[name]) for name in PEERS) / median(best["tutti"]))
-            cells = [job, *map(spread, best.values()), turns[-1][-1]["strategy"], f"{gains[-1]:.2f}"]
-            print(f"| {' | '.join(cells)} |", flush=True)
-        if len(gains) > 1:
-            print(f"\nGeometric mean: {geometric_mean(gains):.2f}")
+            turns = race.time(job, rounds, seconds)
+            times = {name: median(turn["milliseconds"] for turn in own) for name, own in turns.items()}
+            gains.append([min(times.get(peer, math.inf) for peer in PEERS) / times[name] for name in OURS])
+            cells = [f"{times[name]:.0f}" if name in times else "-" for name in PEERS | OURS]
+            rows.append([job, *cells, turns["tutti_stock"][-1]["strategy"], *(f"{gain:.2f}" for gain in gains[-1])])
+            print(*rows[-1], file=sys.stderr)
+    means = [f"{geometric_mean(column):.2f}" for column in zip(*gains, strict=True)]
+    print(markdown([*rows, ["geometric mean", *[""] * (len(rows[0]) - 1 - len(means)), *means]]), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="over loopback")
-    parser.add_argument("--slow-jobs", nargs="*", choices=WORKLOADS, default=["wide_autoencoder"], help="at 1 Gbit/s")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--slow-jobs", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="at 1 Gbit/s")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.5, help="of one turn")
-    parser.add_argument("--as", dest="role", choices=["tutti", "ddp"], help=argparse.SUPPRESS)
+    parser.add_argument("--as", dest="role", choices=["tutti", "peer"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.role:
         torch.set_num_threads(1)
-        if args.role == "ddp":
+        if args.role == "peer":
             # As tutti does for its own: Gloo's thread then doesn't interrupt the one whose core it shares.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             dist.init_process_group("gloo")
@@ -146,12 +155,10 @@ def main() -> None:
     if len(os.sched_getaffinity(0)) < 2:
         return print("Two machines take two cores, and there is only one.")
 
-    print(f"Milliseconds a step on two one-core machines: the median of {args.rounds} rounds, and their range.")
+    print(f"Milliseconds a step on two one-core machines, as medians of {args.rounds} rounds. On {describe_machine()}.")
     if args.jobs:
         print("\nOver loopback:\n")
         compare(Loopback(), args.jobs, args.rounds, args.seconds)
-        print("\nA launch that only adds 1 to tiny tensors:\n")
-        show_control(args.rounds)
     if args.slow_jobs:
         try:
             with Namespaces(2, rate="1gbit") as network:

@@ -105,6 +105,7 @@ def gpt2(m: nn.ModuleDict) -> Cut:
 CUTS = {
     cut.__name__: cut for cut in (dense_autoencoder, wide_autoencoder, skip_autoencoder, language_model, resnet18, gpt2)
 }
+SUMMED_LOSSES = {"dense_autoencoder"}
 NOT_CHAINS = {
     "twin_models": "a schedule runs one chain of stages, and these are two models side by side",
     "shared_head": "a schedule runs one chain of stages, and here two branches take turns to feed the head",

@@ -125,8 +125,9 @@ class Source:
             found = fields[field][row]
             if (found.shape, found.dtype) != (rows.shape[1:], rows.dtype):
                 raise Error(
-                    f"{self.describe(indices[place])} has {found.dtype} of shape {list(found.shape)}, where its dataset's "
-                    f"first has {rows.dtype} of shape {list(rows.shape[1:])}. Pad or crop all samples to one shape."
+                    f"{self.describe(indices[place])} has {found.dtype} of shape {list(found.shape)}, where its "
+                    f"dataset's first has {rows.dtype} of shape {list(rows.shape[1:])}. "
+                    "Pad or crop all samples to one shape."
                 )
             rows[place] = found
             with self.lock:

@@ -135,6 +135,12 @@ void verify_program(const Plan& plan) {
     std::set<int> sources;
     for (const auto [from, bytes] : inflows_of(program, node)) sources.insert(plan.groups.leader_of(from));
     if (node.op != OpKind::kTransfer) sources.insert(node.device);
+    // A group's members may pull from groups that its leader does not.
+    const auto* varies = node.op == OpKind::kCollective ? std::get_if<int64_t>(node.find(kVaries)) : nullptr;
+    for (const std::vector<Arg>& args : varies == nullptr ? Variation() : plan.variations[*varies]) {
+      const Node own{.op = node.op, .args = args};
+      for (const Pulls::Copy& copy : body_of<Pulls>(own).copies) sources.insert(plan.groups.leader_of(copy.from));
+    }
     for (const ValueId input : node.inputs)
       expect(sources.contains(homes[input]), node, "it reads from another device");
     for (const ValueId output : node.outputs) {

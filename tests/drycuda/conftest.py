@@ -3,7 +3,6 @@
 
 def pytest_addoption(parser):
     parser.addoption("--all-sizes", action="store_true", help="train GPT-2 on every size of GPU from 4 to 10 GiB")
-
     parser.addoption("--all-machines", action="store_true", help="also run the long tests of several machines")
 
 

@@ -20,7 +20,7 @@ def long_test(request):
 
 @pytest.fixture
 def under_torchrun():
-    """The variables for a store that outlasts the job, as that of torchrun's agent does, and for its handling of errors."""
+    """The variables that torchrun sets: a store that outlasts the job, and its handling of NCCL's errors."""
     port = free_port()
     _store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     yield {"MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}

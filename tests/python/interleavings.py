@@ -39,7 +39,7 @@ def threads_of(logs):
 
 
 def interleave(threads, rng, queues):
-    """Each hardware queue's work, if threads take turns of random lengths. None can wait for an event before its record."""
+    """Each hardware queue's work, if threads take turns of random lengths. None waits for an unrecorded event."""
     queued, recorded, left = collections.defaultdict(list), set(), [collections.deque(steps) for steps in threads]
     while left := [steps for steps in left if steps]:
         steps = rng.choice(left)

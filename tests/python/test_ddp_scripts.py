@@ -90,6 +90,7 @@ def test_ddp_and_fsdp_give_the_losses_of_one_process_after_one_notice(python):
     assert "world size of" not in errors
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("size", ["world_size", "count"])
 def test_of_spawned_ranks_one_trains_on_all_the_data(python, size):
     main = f"""

@@ -48,7 +48,7 @@ def two_by_two(tmp_path_factory):
         yield cluster
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_job_matches_the_cpu(two_by_two, name, strategy):

@@ -143,6 +143,7 @@ BAD_FILES = {
 }
 
 
+@pytest.mark.one_in(2)
 @each_program
 @pytest.mark.parametrize(("contents", "complaint"), BAD_FILES.values(), ids=BAD_FILES)
 def test_a_bad_file_is_named_with_its_fault(program, contents, complaint, tmp_path):

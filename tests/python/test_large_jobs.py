@@ -54,6 +54,7 @@ def test_one_sample_trains_on_eight_devices_of_a_sixth_of_its_peak(name):
     assert_trains(name, "8xsim", 0.17)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("name", "devices", "share", "techniques"),
     [

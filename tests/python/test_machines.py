@@ -28,6 +28,7 @@ def cluster(request):
         assert not any(map(started.errors, range(len(started.processes)))), started.all_errors()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("strategy", ["data", "pipeline", "tensor", "auto"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_job_matches_the_cpu(cluster, name, strategy):
@@ -168,4 +169,4 @@ def test_the_benchmark_runs(request):
     command = [sys.executable, ROOT / "benchmarks/nodes.py", "--jobs", "shared_head", "--slow-jobs", "--rounds", "1"]
     with Cluster(command, [{}]) as run:
         assert run.statuses(180) == [0], run.all_errors()
-        assert b"| shared_head |" in run.processes[0].stdout.read()
+        assert b"| shared_head " in run.processes[0].stdout.read()

@@ -46,6 +46,7 @@ def predicted_peak():
     )
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("name", "side", "share"),
     [
@@ -215,7 +216,7 @@ def test_a_cached_plan_gives_way_when_other_tensors_have_taken_its_room(float64)
     assert ballast[-1].item() == len(ballast)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize(
     ("devices", "strategy"), [("1xsim", "auto"), *(("3xsim", s) for s in ("data", "pipeline", "tensor"))]
 )

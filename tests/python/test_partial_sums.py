@@ -82,7 +82,7 @@ def test_under_every_strategy(where, name, dtype, autocast):
         assert_as_accurate_as_stock(name, dtype, autocast)
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(7)
 @every_precision
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("where", "strategy"), [("1xcpu", "single"), ("2xsim", "data"), ("2xsim", "pipeline")])

@@ -170,6 +170,7 @@ def test_another_thread_can_read_in_the_middle_of_a_step_without_cutting_it():
     assert steps_in(optimizer) == {0}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.own_pool
 @pytest.mark.parametrize("fault", [injection.NO_MORE_MEMORY, injection.LAUNCH_ERROR], ids=["memory", "launch"])
 @pytest.mark.parametrize(("pool", "strategy"), [("1xsim", "auto"), ("2xsim", "data"), ("2xsim", "pipeline")])

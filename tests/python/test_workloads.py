@@ -57,6 +57,7 @@ def test_the_same_plan_gives_the_same_bits(name):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.one_in(2)
 @jobs
 @pytest.mark.own_pool
 def test_at_full_size_both_devices_work_and_a_schedule_causes_no_planning(name):

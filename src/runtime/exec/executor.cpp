@@ -7,6 +7,7 @@
 #include <chrono>
 #include <utility>
 
+#include "distributed/transport/process_group.h"
 #include "observe/journal.h"
 #include "runtime/exec/run_queue.h"
 #include "runtime/exec/waiting.h"
@@ -98,6 +99,8 @@ void Executor::wait(c10::function_ref<bool(double)> ends_within, double timeout)
   const auto slice = [&] {
     if (ends_within(kWaitSlice.count())) return Waited::kDone;
     const int64_t before = std::exchange(seen, progress());
+    // A run does not end while one of its threads is held in a call to NCCL.
+    if (const ProcessGroup* group = queue.hardware->process_group(); group != nullptr && before == seen) group->check();
     const std::scoped_lock lock(queue.mutex);
     return before != seen || queue.empty() || queue.replanning ? Waited::kProgress : Waited::kNothing;
   };
