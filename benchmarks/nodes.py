@@ -50,6 +50,9 @@ class Trainer:
             batches = [contender.share(job.batch(index)) for index in range(WARM_UP_STEPS)]
             self.trials[key] = contender, job, cycle(batches)
         contender, job, batches = self.trials[key]
+        # The first step after a pause is slower, and not equally so for all.
+        if request["steps"] > 1:
+            job.step(*next(batches)).item()
         contender.wait()
         start = time.perf_counter()
         # The losses are kept, so that a lazy device has to compute them all.

@@ -1,15 +1,16 @@
 """A loader whose batches are on tutti, and whose samples each machine loads for itself."""
 
 import collections
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import keystr, tree_map_with_path
 from torch.utils.data import Subset, default_collate
 
 from . import _C, _samples
-from ._errors import Error
+from ._errors import Error, Warning
 
 _BATCHES_AHEAD = 2
 _SEEDS = 2**62
@@ -54,18 +55,25 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._example = _source().example(_index_among_all(dataset, 0)) if len(dataset) > 0 else None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if changes := _source().changes():
+            warnings.warn(
+                f"tutti: setting {', '.join(changes)} has no effect on its DataLoader, since each machine loads from a "
+                "dataset of its own. Set it in the function that --data names.",
+                Warning,
+                stacklevel=2,
+            )
         # PyTorch's draws this too, before its sampler draws anything. So both shuffle alike.
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator).item()) % _SEEDS
         return self._batches(seed)
 
     def _batches(self, seed: int) -> Iterator[Any]:
-        fields, structure = tree_flatten(self._example)
+        names = list(_samples.fields_of(self._example))
         coming: collections.deque[tuple[list[int], int]] = collections.deque()
 
         def take() -> Any:
             batch = coming.popleft()
-            return tree_unflatten(
-                [_C.load_batch(*batch, place, like[0]) for place, like in enumerate(fields)], structure
+            return tree_map_with_path(
+                lambda path, like: _C.load_batch(*batch, names.index(keystr(path)), like[0]), self._example
             )
 
         sampler: Any = self.batch_sampler

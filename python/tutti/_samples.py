@@ -16,7 +16,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves_with_path
 from torch.utils.data import ConcatDataset, IterableDataset, default_collate
 
 from . import _C
@@ -26,6 +26,11 @@ _KEPT_BATCHES = 8
 """Of those that were loaded ahead and then not needed, or not with all their fields."""
 
 source: "Source | None" = None
+
+
+def fields_of(batch: Any) -> dict[str, Any]:
+    """In the order of their names, since two samples may list the same keys in different orders."""
+    return dict(sorted((keystr(path), field) for path, field in tree_leaves_with_path(batch)))
 
 
 def _start_loading() -> None:
@@ -71,7 +76,8 @@ class Source:
                 raise TypeError(f"it gave {type(each).__name__}, which is no dataset with a length and indices")
         self.joined: ConcatDataset[Any] = ConcatDataset(self.datasets)
         self.starts = [0, *self.joined.cumulative_sizes]
-        self.lock, self.most_rows = threading.Lock(), 1
+        self.attributes = [dict(getattr(each, "__dict__", {})) for each in self.datasets]
+        self.lock, self.recent_rows = threading.Lock(), collections.deque([1], _KEPT_BATCHES)
         self.loaded: collections.OrderedDict[tuple[int, int], tuple[Future[Any], int, set[int]]]
         """By index and seed: a sample's chunk, its row there, and the fields that have been taken."""
         self.loaded = collections.OrderedDict()
@@ -81,9 +87,10 @@ class Source:
         self.processes = processes
         self.pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_loading)
         digest = hashlib.sha256(repr(self.starts).encode())
+        self.names = {start: list(fields_of(self.example(start))) for start in self.starts if start < len(self.joined)}
         for first, end in itertools.pairwise(self.starts):
             for index in (first, (first + end) // 2, end - 1) if end > first else ():
-                for field in tree_leaves(self.example(index)):
+                for field in fields_of(self.example(index)).values():
                     if not isinstance(field, torch.Tensor):
                         raise TypeError(
                             f"a sample has {type(field).__name__}, and only tensors and numbers can be loaded"
@@ -96,8 +103,20 @@ class Source:
                         digest.update(f"{field.double().abs().mean().item():.3g}".encode())
         return f"the dataset {self.name} with {len(self.joined):,} samples and the digest {digest.hexdigest()[:8]}"
 
+    def changes(self) -> list[str]:
+        """The attributes that the script has set, which the loading processes do not see."""
+        return [
+            f"{type(each).__name__}.{name}"
+            for each, before in zip(self.datasets, self.attributes, strict=True)
+            for name, value in before.items()
+            if vars(each).get(name) is not value
+        ]
+
+    def place_of(self, index: int) -> int:
+        return bisect.bisect_right(self.starts, index) - 1
+
     def describe(self, index: int) -> str:
-        place = bisect.bisect_right(self.starts, index) - 1
+        place = self.place_of(index)
         return f"sample {index - self.starts[place]} of {type(self.datasets[place]).__name__}"
 
     def example(self, index: int) -> Any:
@@ -114,15 +133,19 @@ class Source:
                     future = self.pool.submit(_collate, [index for index, _ in chunk], chunk[0][1])
                     self.loaded.update({key: (future, row, set()) for row, key in enumerate(chunk)})
             found = [self.loaded[key] for key in keys]
-            self.most_rows = max(self.most_rows, len(keys))
-            while len(self.loaded) > _KEPT_BATCHES * self.most_rows:
+            self.recent_rows.append(len(keys))
+            while len(self.loaded) > _KEPT_BATCHES * max(self.recent_rows):
                 self.loaded.popitem(last=False)
         return found
 
     def load(self, indices: list[int], seed: int, field: int, rows: torch.Tensor) -> None:
         for place, (future, row, taken) in enumerate(self.prepare(indices, seed)):
-            fields = tree_leaves(future.result())
-            found = fields[field][row]
+            fields, names = fields_of(future.result()), self.names[self.starts[self.place_of(indices[place])]]
+            if list(fields) != names:
+                raise Error(
+                    f"{self.describe(indices[place])} has {list(fields)}, where its dataset's first has {names}."
+                )
+            found = fields[names[field]][row]
             if (found.shape, found.dtype) != (rows.shape[1:], rows.dtype):
                 raise Error(
                     f"{self.describe(indices[place])} has {found.dtype} of shape {list(found.shape)}, where its "

@@ -207,6 +207,15 @@ def devices_after_configuring(settings):
     return {device["name"]: device["memory_bytes"] / 2**20 for device in tutti.stats()["devices"]}
 
 
+def a_refused_setting_leaves_the_pool_as_it_was():
+    job_matches("twin_models", "data")
+    before = [device["name"] for device in tutti.stats()["devices"]]
+    with pytest.raises(tutti.Error, match="is a mesh of 21 devices"):
+        tutti.configure(devices="2xsim", strategy="data=7,tensor=3")
+    job_matches("twin_models", "data")
+    assert [device["name"] for device in tutti.stats()["devices"]] == before
+
+
 def a_steady_run_takes_few_bytes_to_ask_for():
     job = WORKLOADS["language_model"]("tutti", small=True)
     for index in range(6):

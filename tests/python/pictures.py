@@ -2,6 +2,7 @@
 
 import os
 import random
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -38,8 +39,16 @@ class Flawed(Dataset):
         return torch.full([3 if index == 11 else 2], 1 / (index - 5))
 
 
+class Unordered(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return {"up": index, "down": -index} if index < 4 else {"down": -index, "up": index}
+
+
 def datasets():
-    return {"train": Pictures(int(os.environ.get("PICTURES", 60))), "flawed": Flawed()}
+    return {"train": Pictures(int(os.environ.get("PICTURES", 60))), "flawed": Flawed(), "unordered": Unordered()}
 
 
 def bytes_sent():
@@ -73,6 +82,19 @@ def batches():
         found.append(list(loader(tutti.data()["train"], batch_size=25, shuffle=True, drop_last=True)))
     sums = [batch["picture"].cpu().sum((1, 2, 3)).tolist() for batch in found[0]]
     return {"sums": sums, "labels": [[batch["label"].tolist() for batch in each] for each in found]}
+
+
+def unordered():
+    loader = tutti.DataLoader(tutti.data()["unordered"], 4)
+    return [[(key, field.tolist()) for key, field in batch.items()] for batch in loader]
+
+
+def warnings_after_a_change():
+    pictures = tutti.data()["train"]
+    pictures.count = 12
+    with warnings.catch_warnings(record=True) as caught:
+        iter(tutti.DataLoader(pictures))
+    return [str(warning.message) for warning in caught]
 
 
 def errors():

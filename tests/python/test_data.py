@@ -37,7 +37,7 @@ def assert_names_flawed_samples(found):
 def on_one_machine():
     with start({}) as cluster:
         found = {"losses": cluster.ask(["train", "single"])["losses"], "batches": cluster.ask(["batches"])}
-        found["errors"] = cluster.ask(["errors"])
+        found |= {name: cluster.ask([name]) for name in ("errors", "unordered", "warnings_after_a_change")}
         assert cluster.statuses(20) == [0], cluster.all_errors()
     return found
 
@@ -46,6 +46,15 @@ def test_it_shuffles_as_pytorch_does_and_names_a_flawed_sample(on_one_machine):
     ours, pytorchs = on_one_machine["batches"]["labels"]
     assert ours == pytorchs
     assert_names_flawed_samples(on_one_machine["errors"])
+
+
+def test_fields_are_matched_by_name(on_one_machine):
+    assert on_one_machine["unordered"][1] == [["up", [4, 5, 6, 7]], ["down", [-4, -5, -6, -7]]]
+
+
+def test_a_change_to_a_dataset_is_said_to_have_no_effect(on_one_machine):
+    (warning,) = on_one_machine["warnings_after_a_change"]
+    assert "setting Pictures.count has no effect" in warning
 
 
 @pytest.mark.parametrize("devices", [["1xcpu", "1xcpu"], ["2xsim", "2xsim", "2xsim"]], ids="+".join)
@@ -76,8 +85,8 @@ def test_no_sample_crosses_the_network(on_one_machine, request):
 @pytest.mark.parametrize(
     ("theirs", "complaint"),
     [
-        ({"PICTURES": "61"}, "the dataset pictures:datasets with 77 samples"),
-        ({"BRIGHTER": "1"}, "the dataset pictures:datasets with 76 samples"),
+        ({"PICTURES": "61"}, "the dataset pictures:datasets with 85 samples"),
+        ({"BRIGHTER": "1"}, "the dataset pictures:datasets with 84 samples"),
         ({"DATA": ""}, "no dataset"),
         ({"DATA": "paintings:datasets"}, "no dataset, since .* No module named 'paintings'"),
     ],

@@ -103,6 +103,7 @@ def test_between_namespaces_a_slow_link_gets_a_pipeline_and_not_all_the_gradient
 def test_configure_holds_on_each_machine_that_has_no_setting_of_its_own():
     variables = [VARIABLES, VARIABLES | {"TUTTI_DEVICES": ""}, VARIABLES | {"TUTTI_MEMORY": "48MiB"}]
     with Cluster([*TUTTI, "run", ROOT / "tests/python/across.py"], variables) as cluster:
+        check(cluster, "a_refused_setting_leaves_the_pool_as_it_was")
         found = check(cluster, "devices_after_configuring", {"devices": "2xsim", "memory": "64MiB"})
     assert list(found) == ["node0/sim:0", "node0/sim:1", "node1/sim:0", "node1/sim:1", "node2/cpu:0"]
     assert list(found.values()) == pytest.approx([64] * 4 + [48], rel=0.05)

@@ -132,13 +132,25 @@ void Context::configure(const Settings& changes) {
   if (pool_ && !stuck && (new_pool || !wanted.has_same_strategy(config()))) drain(lock, wanted.timeout_seconds);
   std::shared_ptr<Pool> next;
   if (new_pool) {
+    const Config before = config();
     const Waiter old = unlock(lock);
     // The old devices may be the new ones, with less room.
     old.pool->evacuate(old.timeout, stuck);
-    next = std::make_shared<Pool>(wanted, workers_);
+    std::exception_ptr refusal;
+    try {
+      next = std::make_shared<Pool>(wanted, workers_);
+    } catch (const DeviceError&) {
+      throw;
+    } catch (const Error&) {
+      if (!workers_) throw;
+      // The other machines may have left the old pool already.
+      refusal = std::current_exception();
+      next = std::make_shared<Pool>(before, workers_);
+    }
     lock.lock();
     if (!stuck && !pool_->executor().idle()) drain(lock, wanted.timeout_seconds);
     pool_ = next;
+    if (refusal) std::rethrow_exception(refusal);
   }
   settings_ = merged(settings_, changes);
   config_ = wanted;

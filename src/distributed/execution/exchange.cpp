@@ -99,7 +99,7 @@ bool Exchange::count_votes(Poll& poll) {
 
 bool Exchange::has_failed_elsewhere(int node) {
   const auto next = std::ranges::upper_bound(routes_.consensuses, node, {}, &Routes::Consensus::first);
-  return count_votes(polls_[next - routes_.consensuses.begin() - 1]);
+  return count_votes(polls_.at(next - routes_.consensuses.begin() - 1));
 }
 
 void Exchange::finish() {

@@ -229,8 +229,9 @@ void validate(const RunRequest& request, const Plan& plan, int known, int needed
   const size_t inputs = plan.input_shardings.size();
   require(request.inputs.size() == inputs && request.given.size() == inputs && request.spared.size() == inputs,
           "a run's inputs do not match its plan");
+  const auto may_be_loaded = [](const Sharding& sharding) { return sharding.parts() == 0 || sharding.on_host(); };
   for (const RunRequest::Load& load : request.loads)
-    require(is_index(load.input, inputs) && plan.input_shardings[load.input].parts() <= 1, "a run loads no batch");
+    require(is_index(load.input, inputs) && may_be_loaded(plan.input_shardings[load.input]), "a run loads no batch");
   require(request.first_output > kNoHandle && request.first_output < INT64_MAX / 2, "a run's outputs have no handles");
 }
 

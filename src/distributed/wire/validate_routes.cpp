@@ -72,7 +72,13 @@ void validate_routes(const MachinePlan& own, const Cluster& cluster, int rank, s
     require_of_routes(
         consensus.counts.size() == cluster.devices.size() && std::ranges::all_of(consensus.listeners, is_rank),
         "name no machine");
+    for (int device = 0; device < cluster.size(); ++device) {
+      require_of_routes(cluster.rank_of(device) != rank ||
+                            is_index(consensus.counts[device], own.plan.device_nodes.at(device).size() + 1),
+                        "have a vote that is never due");
+    }
   }
+  require_of_routes(std::ranges::is_sorted(routes.consensuses, {}, &Routes::Consensus::first), "are out of order");
 }
 
 }  // namespace tutti::wire
