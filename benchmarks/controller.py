@@ -1,6 +1,6 @@
 """What rank 0 spends on each other machine in a step, in the dry run of CUDA. Start it through tests/drycuda/run.py.
 
-Every machine is a process on this one, and has a sequence for each of its GPUs. 32 machines take about 20 GiB.
+Every machine is a process on this one, and has a sequence for each of its GPUs. 32 machines take about 16 GiB.
 """
 
 import argparse
