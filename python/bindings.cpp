@@ -99,6 +99,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("stats", stats);
   m.def("reset_stats", tutti::reset_stats);
   m.def("optimizer_stepped", tutti::optimizer_stepped);
+  m.def("thread_ends", tutti::thread_ends);
   m.def("before_flags_change", tutti::before_flags_change);
   m.def("slice_of", tutti::slice_of);
   m.def("has_launched", tutti::has_launched);

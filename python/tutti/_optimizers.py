@@ -14,8 +14,25 @@ from . import _C
 from ._rewinding import forget_lost_state, note_changes, remember, rewind_dropped_steps
 
 
+class _Farewell:
+    """Python joins a thread before the engine would learn of its end, but only after it has freed its locals."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __del__(
+        self, current: Callable[[], int] = threading.get_ident, end: Callable[[], None] = _C.thread_ends
+    ) -> None:
+        # A fork and the interpreter's exit free the locals of other threads.
+        if current() == self._thread:
+            end()
+
+
 class _Thread(threading.local):
     step: _C.OptimizerStep | None = None
+
+    def __init__(self) -> None:
+        self.farewell = None if threading.current_thread() is threading.main_thread() else _Farewell()
 
 
 _thread = _Thread()

@@ -1,6 +1,7 @@
 """Training goes on after a dropped step as if its batch had been skipped: counters, state and gradient scalers."""
 
 import copy
+import ctypes
 import io
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -129,14 +130,23 @@ def test_a_dropped_step_leaves_the_rate_that_the_script_has_set_since():
     assert optimizer.param_groups[0]["lr"] == 0.5
 
 
-def test_the_dropped_step_of_a_thread_that_has_ended_is_not_counted():
+@pytest.mark.parametrize("microseconds", [0, 200_000])
+def test_the_dropped_step_of_a_thread_that_has_ended_is_not_counted(microseconds):
+    """Python joins a thread before its C++ destructors have run. Here they are held up for so long."""
+    libc = ctypes.CDLL(None)
+
+    def step(model, optimizer, label):
+        loss = descend(loss_of(model, label), optimizer)
+        libc["__cxa_thread_atexit_impl"](libc.usleep, ctypes.c_void_p(microseconds), libc.usleep)
+        return loss
+
     def program(device):
         model = mlp(5, 8, 3).to(device)
         optimizer = optim.Adam(model.parameters(), 0.1)
         for label in (0, 9, 0):
             with pytest.raises(BAD_DATA) if label else nullcontext():
                 with ThreadPoolExecutor(1) as worker:
-                    loss = worker.submit(lambda label: descend(loss_of(model, label), optimizer), label).result()
+                    loss = worker.submit(step, model, optimizer, label).result()
                 loss.item()
         return state_of(model, optimizer)
 

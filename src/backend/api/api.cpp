@@ -4,6 +4,7 @@
 #include "backend/trace/access.h"
 #include "backend/trace/autograd_state.h"
 #include "backend/trace/recorder.h"
+#include "backend/trace/threads.h"
 #include "observe/explain.h"
 #include "observe/journal.h"
 #include "tutti/tutti.h"
@@ -54,6 +55,8 @@ bool OptimizerStep::is_dropped() const { return section_->is_dropped; }
 void before_flags_change() {
   if (!in_forked_child()) Recorder::get().finish_pending("one of PyTorch's flags changes");
 }
+
+void thread_ends() { Threads::end_own(); }
 
 void optimizer_stepped() {
   // A forked child may well train on its CPU.

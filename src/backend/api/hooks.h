@@ -42,6 +42,9 @@ TUTTI_API void before_flags_change();
 /// An optimizer has stepped: launches all that is pending.
 TUTTI_API void optimizer_stepped();
 
+/// The calling thread is about to be joined. From now on, any other thread may hear its errors.
+TUTTI_API void thread_ends();
+
 /// The program is ending: waits briefly for what was launched, and prints any error that was never read.
 TUTTI_API void shut_down();
 

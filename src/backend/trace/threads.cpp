@@ -42,6 +42,12 @@ ThreadState& Threads::own() {
   return *own_state;
 }
 
+void Threads::end_own() {
+  if (own_state == nullptr) return;
+  const std::shared_ptr<Author> author = std::exchange(own_state, nullptr)->author;
+  author->has_ended = true;
+}
+
 std::shared_ptr<Author> Threads::author_with_news() {
   const ThreadState& thread = own();
   if (thread.author->has_news()) return thread.author;

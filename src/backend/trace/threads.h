@@ -28,6 +28,9 @@ class Threads {
   ThreadState& own();
   void note_forward_pass(ThreadState& thread) { last_in_forward_ = &thread; }
 
+  /// Has the calling thread count as ended, as it otherwise does once its `thread_local`s are destroyed.
+  static void end_own();
+
   /// Whose news the calling thread is to hear: its own, or else that of a thread that has ended. Null if there is none.
   std::shared_ptr<Author> author_with_news();
 
