@@ -64,6 +64,10 @@ def _collate(indices: list[int], seed: int) -> Any:
         raise RuntimeError(f"{', '.join(map(source.describe, indices))} are not of one shape: {error}") from None
 
 
+def _load_chunk(indices: list[int], seed: int) -> dict[str, Any]:
+    return fields_of(_collate(indices, seed))
+
+
 class Source:
     """The datasets that a function returns. Their samples are numbered one dataset after another."""
 
@@ -87,10 +91,12 @@ class Source:
         self.processes = processes
         self.pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_loading)
         digest = hashlib.sha256(repr(self.starts).encode())
-        self.names = {start: list(fields_of(self.example(start))) for start in self.starts if start < len(self.joined)}
+        self.names: dict[int, list[str]] = {}
         for first, end in itertools.pairwise(self.starts):
             for index in (first, (first + end) // 2, end - 1) if end > first else ():
-                for field in fields_of(self.example(index)).values():
+                fields = fields_of(self.example(index))
+                self.names.setdefault(first, list(fields))
+                for field in fields.values():
                     if not isinstance(field, torch.Tensor):
                         raise TypeError(
                             f"a sample has {type(field).__name__}, and only tensors and numbers can be loaded"
@@ -130,7 +136,7 @@ class Source:
             for is_there, group in itertools.groupby(keys, self.loaded.__contains__):
                 missing = [] if is_there else list(group)
                 for chunk in (missing[first : first + size] for first in range(0, len(missing), size)):
-                    future = self.pool.submit(_collate, [index for index, _ in chunk], chunk[0][1])
+                    future = self.pool.submit(_load_chunk, [index for index, _ in chunk], chunk[0][1])
                     self.loaded.update({key: (future, row, set()) for row, key in enumerate(chunk)})
             found = [self.loaded[key] for key in keys]
             self.recent_rows.append(len(keys))
@@ -140,7 +146,7 @@ class Source:
 
     def load(self, indices: list[int], seed: int, field: int, rows: torch.Tensor) -> None:
         for place, (future, row, taken) in enumerate(self.prepare(indices, seed)):
-            fields, names = fields_of(future.result()), self.names[self.starts[self.place_of(indices[place])]]
+            fields, names = future.result(), self.names[self.starts[self.place_of(indices[place])]]
             if list(fields) != names:
                 raise Error(
                     f"{self.describe(indices[place])} has {list(fields)}, where its dataset's first has {names}."
