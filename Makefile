@@ -13,11 +13,13 @@ OF_VERSIONS := $(patsubst %,tests/python/test_%.py,run redirect checkpoints comp
 
 BIN := .venv/bin
 ENVIRONMENT := .venv/.installed
+TOOLS := .venv/.tools
 LINKED := .venv/.linked
 CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h' -o -name '*.cpp')
 # Ninja corrupts its logs when two copies share a folder.
 LOCK = $(if $(shell command -v flock),flock $(1))
 
+INSTALL := $(call LOCK,.venv) $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DTUTTI_TESTS=ON
 OPTIONS_build := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_EXAMPLES=ON
 OPTIONS_build/tsan := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_RACES=ON -DCMAKE_BUILD_TYPE=None
@@ -35,16 +37,18 @@ endef
 # $(call dry,PYTHON,ARGUMENTS) runs under drycuda. Its status is 77 where it has said why it cannot.
 dry = $(1) tests/drycuda/run.py $(2) || [ $$? = 77 ]
 
-.PHONY: setup build test test-cpp test-python test-sanitize test-ops test-programs test-models
+.PHONY: library setup build test test-cpp test-python test-sanitize test-ops test-programs test-models
 .PHONY: test-races test-faults test-pools test-packaging test-gpu lint format demo bench bench-planner clean help
 .PHONY: test-meshes test-nodes test-scripts fuzz test-dry test-versions test-oldest test-newest bench-counts bench-large
-.PHONY: bench-controller bench-fitting bench-language test-cases
+.PHONY: wheel test-browser bench-controller bench-fitting bench-language test-cases
 .NOTPARALLEL:
 
-setup: build/build.ninja $(LINKED) ## create .venv and build the library, so that .venv/bin/python can import tutti
+library: build/build.ninja $(LINKED)
 	$(call compile,build,tutti_python)
 
-build: build/build.ninja $(LINKED) ## also build the C++ tests and examples, or only TARGETS="plain_tests ..."
+setup: $(TOOLS) library ## create .venv and build the library, so that .venv/bin/python can import tutti
+
+build: $(TOOLS) build/build.ninja $(LINKED) ## also build the C++ tests and examples, or only TARGETS="plain_tests ..."
 	$(call compile,build,$(TARGETS))
 
 test: test-cpp test-python test-dry ## run the C++ and the Python tests, and the dry run of CUDA
@@ -112,10 +116,17 @@ test-pools: setup ## run the parity tests under each strategy on CPU and sim poo
 test-gpu: ## check and time tutti on the GPUs, without a network; ARGS="--package WHEEL" skips the build
 	$(PYTHON) tools/test_gpu.py $(ARGS)
 
-test-packaging: $(ENVIRONMENT) ## install the last commit from a wheel and from git, and use each from Python and CMake
-	$(BIN)/python -m pytest tests/packaging $(ARGS)
+wheel: $(TOOLS) ## build the wheel for every supported PyTorch into dist; PYTHONS="python3.12 ..." adds interpreters
+	$(BIN)/python tools/build_wheel.py --jobs $(JOBS) --pythons $(PYTHONS) $(ARGS)
 
-lint: build/build.ninja ## check formatting, types, the direction of includes, and clang-tidy's rules
+test-packaging: $(TOOLS) ## install that wheel, and the last commit from git, and use each from Python and CMake
+	PYTHONS="$(PYTHONS)" $(BIN)/python -m pytest tests/packaging $(ARGS)
+
+test-browser: setup ## open the report in Chromium, which must be installed, and the traces in Perfetto's trace processor
+	$(INSTALL) --quiet -r tests/browser/requirements.txt
+	$(BIN)/python -m pytest tests/browser $(ARGS)
+
+lint: $(TOOLS) build/build.ninja ## check formatting, types, the direction of includes, and clang-tidy's rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -124,12 +135,12 @@ lint: build/build.ninja ## check formatting, types, the direction of includes, a
 	$(call compile,build,build.ninja)
 	$(BIN)/python tools/tidy.py --jobs $(JOBS) $(ARGS)
 
-format: $(ENVIRONMENT) ## format all C++ and Python
+format: $(TOOLS) ## format all C++ and Python
 	$(BIN)/ruff check --select I --fix --quiet .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-demo: setup ## train the example autoencoder on tutti
+demo: library ## train the example autoencoder on tutti
 	$(BIN)/python examples/autoencoder.py tutti --output build/autoencoder.png $(ARGS)
 
 bench: setup ## time tutti beside its peers, then its overheads, growth, strategies and GPU counts; with ARGS, only the first
@@ -175,8 +186,13 @@ $(BIN)/pip:
 	  { echo "tutti needs Python 3.10 or later. Name one with: make PYTHON=/path/to/python"; exit 1; }
 	$(PYTHON) -m venv .venv
 
-$(ENVIRONMENT): requirements-dev.txt | $(BIN)/pip
-	$(call LOCK,.venv) $(BIN)/python -m pip install --disable-pip-version-check -r requirements-dev.txt
+# Python compiles the few modules that are imported, which is far quicker than compiling all.
+$(ENVIRONMENT): requirements.txt | $(BIN)/pip
+	$(INSTALL) -r $<
+	@touch $@
+
+$(TOOLS): requirements-dev.txt $(ENVIRONMENT)
+	$(INSTALL) -r $<
 	@touch $@
 
 $(LINKED): tools/link_checkout.py $(ENVIRONMENT)

@@ -35,13 +35,14 @@ def cuda_headers(runtime: str) -> str:
 
 
 def main() -> None:
+    root = Path(torch.__file__).parent
     cuda = (loaded("cudart") or [""])[0]
     facts = {
-        "TORCH_ROOT": Path(torch.__file__).parent,
+        "TORCH_ROOT": root,
         "TORCH_VERSION": torch.__version__,
         "TORCH_CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
+        "TORCH_HAS_KINETO": int(torch.autograd.kineto_available() and (root / "include/kineto").is_dir()),
         "TORCH_OPENMP": openmp_runtime(),
-        "TORCH_CUDA_RUNTIME": cuda,
         "TORCH_CUDA_HEADERS": cuda and cuda_headers(cuda),
         "TORCH_PYTHON_PREFIX": sys.prefix,
     }

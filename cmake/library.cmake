@@ -12,6 +12,8 @@ if(EXISTS ${TORCH_PYTHON_PREFIX}/conda-meta)
   endif()
 endif()
 
+target_compile_definitions(tutti_internals INTERFACE TUTTI_VERSION="${version}" TUTTI_HAS_KINETO=${TORCH_HAS_KINETO})
+
 tutti_glob(engine_sources src ${engine_folders})
 set(isa_sources ${engine_sources})
 list(FILTER isa_sources INCLUDE REGEX "\\.isa\\.cpp$")
@@ -20,7 +22,6 @@ list(FILTER engine_sources EXCLUDE REGEX "\\.isa\\.cpp$")
 tutti_add_objects(tutti_engine ${engine_sources})
 target_link_libraries(tutti_engine PRIVATE tutti_internals)
 
-set_source_files_properties(src/distributed/transport/heartbeats.cpp PROPERTIES COMPILE_DEFINITIONS TUTTI_VERSION="${version}")
 
 # A *.isa.cpp file is compiled once for each instruction set, as ATen's kernels are.
 set(instruction_sets DEFAULT)

@@ -33,7 +33,7 @@ if(TUTTI_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 # The default linker spends seconds on LibTorch's symbol table. An installation links twice and needs no help.
-if(NOT SKBUILD)
+if(NOT SKBUILD AND NOT TUTTI_WHEEL)
   foreach(linker mold lld)
     check_linker_flag(CXX -fuse-ld=${linker} TUTTI_HAS_${linker})
     if(TUTTI_HAS_${linker})

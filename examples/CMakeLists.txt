@@ -1,6 +1,13 @@
 # In a project of your own, this needs only find_package(tutti REQUIRED) before it.
-add_executable(autoencoder autoencoder.cpp support/gzip.cpp support/mnist.cpp support/png.cpp)
-target_link_libraries(autoencoder PRIVATE tutti::tutti)
+add_library(example_support OBJECT support/command_line.cpp support/mnist.cpp)
+target_link_libraries(example_support PUBLIC tutti::tutti)
+
+foreach(example autoencoder transformer)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE example_support)
+  # They spend their time in LibTorch.
+  target_compile_options(${example} PRIVATE $<$<CONFIG:Release>:-O0>)
+endforeach()
 
 # ProcessGroupGloo.hpp includes Gloo's headers, which PyTorch's wheels lack. Debian has them in libgloo-dev.
 find_path(TUTTI_GLOO_HEADERS gloo/context.h)

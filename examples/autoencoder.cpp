@@ -1,4 +1,4 @@
-// Trains an autoencoder, and writes a PNG of held-out images beside their reconstructions.
+// Trains an autoencoder, and writes a picture of held-out images beside their reconstructions.
 //
 // This is an ordinary single-device LibTorch program. Linking tutti::tutti gives it the device "tutti", on which it
 // uses the whole machine, and gets the losses of "cpu".
@@ -6,17 +6,16 @@
 #include <torch/torch.h>
 
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <cstdio>
 #include <filesystem>
-#include <optional>
+#include <fstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "support/command_line.h"
 #include "support/mnist.h"
-#include "support/png.h"
 
 namespace {
 
@@ -24,9 +23,9 @@ namespace nn = torch::nn;
 using torch::Tensor;
 
 constexpr int kReportEvery = 100;
-constexpr const char* kUsage = R"(usage: autoencoder [DEVICE] [--data DIR] [--steps N] [--batch N] [--output PNG]
+constexpr const char* kUsage = R"(usage: autoencoder [DEVICE] [--data DIR] [--steps N] [--batch N] [--output PGM]
   DEVICE        tutti (the default), cpu, ...
-  --data DIR    MNIST-format files to use instead of drawn rings)";
+  --data DIR    MNIST-format files, unpacked, to use instead of drawn rings)";
 
 nn::Sequential train(const Tensor& images, torch::Device device, int steps, int batch) {
   const int64_t pixels = images[0].numel();
@@ -77,61 +76,37 @@ Tensor side_by_side(const Tensor& left, const Tensor& right) {
   return framed.unflatten(0, {-1, 4}).transpose(1, 2).flatten(2).flatten(0, 1);
 }
 
-void write_picture(const std::filesystem::path& path, const Tensor& picture) {
+/// In Netpbm's format for grey pictures.
+void write_picture(const std::string& path, const Tensor& picture) {
   const Tensor bytes = (picture * 255).round().to(torch::kByte).contiguous();
-  example::write_png(path, {bytes.const_data_ptr<uint8_t>(), bytes.nbytes()}, bytes.size(1));
+  std::ofstream file(path, std::ios::binary);
+  file << "P5 " << bytes.size(1) << ' ' << bytes.size(0) << " 255\n";
+  file.write(static_cast<const char*>(bytes.const_data_ptr()), bytes.numel());
+  if (!file.flush()) throw std::runtime_error("cannot write " + path);
 }
 
 struct Options {
   std::string device = "tutti";
-  std::optional<std::filesystem::path> data;
+  std::string data;
   int steps = 1000;
   int batch = 256;
-  std::filesystem::path output = "autoencoder.png";
+  std::string output = "autoencoder.pgm";
 };
 
-int parse_count(const std::string& option, const std::string& text) {
-  int count = 0;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, count).ptr != end || count < 1) {
-    throw std::runtime_error(option + " takes a whole number above 0");
-  }
-  return count;
-}
-
-Options parse_options(const std::vector<std::string>& words) {
+void run(const std::vector<std::string>& words) {
   Options options;
-  for (size_t i = 0; i < words.size(); ++i) {
-    const std::string& word = words[i];
-    const auto value = [&] {
-      if (++i == words.size()) throw std::runtime_error(word + " needs a value");
-      return words[i];
-    };
-    if (word == "--data") {
-      options.data = value();
-    } else if (word == "--steps") {
-      options.steps = parse_count(word, value());
-    } else if (word == "--batch") {
-      options.batch = parse_count(word, value());
-    } else if (word == "--output") {
-      options.output = value();
-    } else if (word.starts_with('-')) {
-      throw std::runtime_error("unknown option " + word + "\n" + kUsage);
-    } else {
-      options.device = word;
-    }
-  }
-  if (!std::filesystem::is_directory(std::filesystem::absolute(options.output).parent_path())) {
-    throw std::runtime_error("cannot write " + options.output.string() + ": there is no such folder");
-  }
-  return options;
-}
-
-void run(const Options& options) {
+  example::parse(words, options.device,
+                 {{"--data", &options.data},
+                  {"--steps", &options.steps},
+                  {"--batch", &options.batch},
+                  {"--output", &options.output}});
+  if (!std::filesystem::is_directory(std::filesystem::absolute(options.output).parent_path()))
+    throw std::runtime_error("cannot write " + options.output + ": there is no such folder");
+  if (options.output.ends_with(".png")) throw std::runtime_error("the picture is a PGM file, so do not call it .png");
   const torch::Device device(options.device);
 
   torch::manual_seed(0);
-  const Tensor images = options.data ? read_images(*options.data) : draw_images();
+  const Tensor images = options.data.empty() ? draw_images() : read_images(options.data);
   const int64_t held_out = std::min<int64_t>(1024, images.size(0) / 2);
   std::printf("training on %s images, on %s\n", std::to_string(images.size(0) - held_out).c_str(),
               options.device.c_str());
@@ -147,19 +122,4 @@ void run(const Options& options) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  const std::vector<std::string> words(argv + 1, argv + argc);
-  if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
-    std::puts(kUsage);
-    return 0;
-  }
-  try {
-    run(parse_options(words));
-    return 0;
-  } catch (const c10::Error& error) {
-    std::fprintf(stderr, "error: %s\n", error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
-  }
-  return 1;
-}
+int main(int argc, char** argv) { return example::main_of(run, {argv + 1, argv + argc}, kUsage); }

@@ -4,12 +4,12 @@
 #include <torch/csrc/Generator.h>
 
 #include <torch/csrc/utils/pybind.h>
-#include "backend/api/forecast.h"
 #include "backend/api/hooks.h"
 #include "backend/device/generator.h"
 #include "backend/device/storage_slices.h"
 #include "machine_bindings.h"
 #include "optimizer_bindings.h"
+#include "plan_bindings.h"
 #include "python_host.h"
 #include "tutti/tutti.h"
 #include "watch_bindings.h"
@@ -54,20 +54,6 @@ py::dict machine_facts() {
   return py::dict("devices"_a = devices, "links"_a = links, "iommu"_a = facts.iommu);
 }
 
-using PoolFigures = std::tuple<int, int64_t, double, double, double, double, double, std::string, std::string, double>;
-using PredictedFigures = std::tuple<double, std::string, double, int64_t, double, double, double, double, double>;
-
-std::vector<PredictedFigures> forecast(const py::function& step, const std::vector<PoolFigures>& figures) {
-  std::vector<tutti::ImaginedPool> pools;
-  pools.reserve(figures.size());
-  for (const PoolFigures& each : figures) pools.push_back(std::make_from_tuple<tutti::ImaginedPool>(each));
-  std::vector<PredictedFigures> predictions;
-  for (const auto& [seconds, plan, busy, peak, planning, forward, backward, rate, latency] :
-       tutti::forecast([&] { step(); }, pools))
-    predictions.emplace_back(seconds, plan, busy, peak, planning, forward, backward, rate, latency);
-  return predictions;
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
@@ -92,9 +78,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("register_rule", tutti::register_rule);
   m.def("explain", tutti::explain);
   m.def("report", [](const std::string& path) { tutti::report(path); });
+  m.def("report_html", [] { return tutti::report_html(); });
   m.def("trace", [](const std::string& path) { tutti::trace(path); });
   m.def("machine_facts", machine_facts);
-  m.def("forecast", forecast);
   m.def("device_names", tutti::device_names);
   m.def("stats", stats);
   m.def("reset_stats", tutti::reset_stats);
@@ -107,6 +93,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("default_generator",
         [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(tutti::default_generator())); });
   tutti::bind_optimizer_step(m);
+  tutti::bind_plan(m);
   tutti::bind_watch(m);
   tutti::bind_machines(m);
   m.def("shut_down", [] {

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "observe/long_wait.h"
 #include "tutti/data.h"
 #include "tutti/machines.h"
 
@@ -28,6 +29,10 @@ void bind_machines(pybind11::module_& module) {
         join_machines(store, backend, direct);
       },
       Released());
+  module.def("showing_progress", [](const std::string& what, const pybind11::function& work) {
+    const LongWait shown(what);
+    work();
+  });
   module.def("serve", serve);
   using Indices = std::vector<int64_t>;
   module.def("use_dataset", [](std::string identity, const std::function<void(Indices, int64_t, int, at::Tensor)>& load,

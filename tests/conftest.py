@@ -1,4 +1,4 @@
-"""For every test and the processes that it starts: fixed speeds, no offloading, and a cache that is not the user's."""
+"""For every test and its processes: fixed speeds, no offloading or progress lines, and a cache that is not the user's."""
 
 import os
 import shutil
@@ -13,4 +13,4 @@ def pytest_configure(config):
     )
     cache = tempfile.mkdtemp(prefix="tutti-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
-    os.environ.update(XDG_CACHE_HOME=cache, TUTTI_ASSUME="cpu", TUTTI_HOST_MEMORY="0")
+    os.environ.update(XDG_CACHE_HOME=cache, TUTTI_ASSUME="cpu", TUTTI_HOST_MEMORY="0", TUTTI_PROGRESS="off")

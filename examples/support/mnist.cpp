@@ -8,8 +8,6 @@
 #include <string>
 #include <utility>
 
-#include "gzip.h"
-
 namespace example {
 namespace {
 
@@ -27,8 +25,7 @@ std::filesystem::path find_file(const std::filesystem::path& folder) {
 std::vector<uint8_t> read_file(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) throw std::runtime_error("not readable");
-  std::vector<uint8_t> bytes(std::istreambuf_iterator<char>(file), {});
-  return is_gzip(bytes) ? gunzip(bytes) : bytes;
+  return {std::istreambuf_iterator<char>(file), {}};
 }
 
 int64_t big_endian(const uint8_t* bytes) {
@@ -38,6 +35,8 @@ int64_t big_endian(const uint8_t* bytes) {
 }
 
 Images parse(std::vector<uint8_t> bytes) {
+  if (bytes.size() > 1 && bytes[0] == 0x1f && bytes[1] == 0x8b)
+    throw std::runtime_error("packed. Unpack it with gunzip.");
   if (!std::equal(kMagic.begin(), kMagic.begin() + std::min(kMagic.size(), bytes.size()), bytes.begin())) {
     throw std::runtime_error("not an MNIST image file: those begin with the bytes 00 00 08 03");
   }

@@ -14,7 +14,7 @@ struct Images {
   std::vector<uint8_t> pixels;
 };
 
-/// The training images of the MNIST-format data set in `folder`, gzipped or not. There are at least two.
+/// The training images of the MNIST-format data set in `folder`. There are at least two.
 /// Throws `std::runtime_error` with the file's name and what is wrong with it.
 Images read_mnist(const std::filesystem::path& folder);
 

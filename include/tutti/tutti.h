@@ -15,6 +15,7 @@
 
 #include "tutti/error.h"
 #include "tutti/export.h"
+#include "tutti/plan.h"
 #include "tutti/settings.h"
 #include "tutti/stats.h"
 #include "tutti/watch.h"
@@ -53,9 +54,8 @@ Pointer place(Pointer module, std::optional<int> index) {
 ///   tutti::register_rule("mylib::rms_norm", "... d!, d -> ... d");
 ///
 /// Dimensions with one word are split together, and `...` stands for leading ones. A word is never split if it is
-/// marked
-/// `!`, or if some result lacks it, unless `+` says that such results are sums over it. A later rule replaces an
-/// earlier.
+/// marked `!`, or if some result lacks it, unless `+` says that such results are sums over it. A later rule replaces an
+/// earlier one.
 TUTTI_API void register_rule(const std::string& op, const std::string& rule);
 
 /// The plan of the last training step, as text. Waits for what has been launched.
@@ -65,6 +65,9 @@ TUTTI_API std::string explain();
 /// the run back since the stats were reset. Waits for what has been launched. Parameters without a name are shown by
 /// their shapes.
 TUTTI_API void report(const std::filesystem::path& path, std::span<const NamedParameter> names = {});
+
+/// The same page as text.
+TUTTI_API std::string report_html(std::span<const NamedParameter> names = {});
 
 /// Writes the last training step in Chrome's JSON format, which Perfetto opens. Waits likewise.
 TUTTI_API void trace(const std::filesystem::path& path, std::span<const NamedParameter> names = {});

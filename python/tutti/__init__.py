@@ -9,19 +9,23 @@ Importing it registers the device and touches no hardware. The pool starts when 
 import os
 from collections.abc import Sequence
 from itertools import chain
-from typing import TypedDict, TypeVar, cast
+from types import EllipsisType
+from typing import TypedDict, TypeVar, cast, overload
 
 import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-from . import _compatibility  # noqa: F401 - before the extension is loaded
+from . import _compatibility  # noqa: F401 - it finds the extension
 
 # isort: split
 from . import _C, _register
 from ._build_info import VERSION
 from ._errors import DeviceError, Error, OutOfMemoryError, Warning
 from ._loader import DataLoader, data
+from ._notebook import Report
+from ._paths import as_path
+from ._plan import Fit, plan
 from ._redirect import redirect_cuda
 from ._watch import watch
 
@@ -31,13 +35,16 @@ __all__ = [
     "DeviceError",
     "DeviceStats",
     "Error",
+    "Fit",
     "OutOfMemoryError",
+    "Report",
     "Stats",
     "Warning",
     "configure",
     "data",
     "explain",
     "place",
+    "plan",
     "redirect_cuda",
     "register_rule",
     "report",
@@ -155,24 +162,25 @@ def explain() -> str:
     return _C.explain()
 
 
-def report(path: str | os.PathLike[str]) -> None:
-    """Write one self-contained HTML page about the run.
+@overload
+def report(path: str | os.PathLike[str]) -> None: ...
+@overload
+def report() -> Report: ...
+def report(path: str | os.PathLike[str] | EllipsisType = ...) -> Report | None:
+    """Write one self-contained HTML page about the run. Without a path, return it for a notebook to show.
 
     It has the last training step's plan by module, timeline, memory and traffic, and what has held the run back since
     the stats were reset. Waits for what has been launched.
     """
-    _C.report(_as_path(path, "report"))
+    if isinstance(path, EllipsisType):
+        return Report(_C.report_html())
+    _C.report(as_path(path, "report"))
+    return None
 
 
 def trace(path: str | os.PathLike[str]) -> None:
     """Write the last training step in Chrome's JSON format, which Perfetto opens. Waits for what has been launched."""
-    _C.trace(_as_path(path, "trace"))
-
-
-def _as_path(path: str | os.PathLike[str], function: str) -> bytes:
-    if not isinstance(path, str | os.PathLike) or b"\0" in os.fsencode(path):
-        raise Error(f"tutti: {function}() takes the path of a file to write, not {path!r}.")
-    return os.fsencode(path)
+    _C.trace(as_path(path, "trace"))
 
 
 def synchronize() -> None:

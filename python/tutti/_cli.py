@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from . import _doctor, _machines, _samples
+from . import _doctor, _machines, _plan, _samples, configure
 from ._errors import Error
 from ._redirect import redirect_cuda
 from ._reporting import reporting, warning_if_unused
@@ -39,6 +39,19 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _add_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="passed on as they are")
+    parser.set_defaults(parser=parser)
+
+
+def _script_of(options: argparse.Namespace) -> list[str]:
+    argv: list[str] = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
+    if not argv:
+        options.parser.error("name a script, or a module after -m")
+    return argv
+
+
 def _add_run(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
@@ -64,20 +77,56 @@ def _add_run(commands: Any) -> None:
         metavar="COUNT",
         help="how many processes load them (%(default)s)",
     )
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="passed on as they are")
-    parser.set_defaults(handler=_run, parser=parser)
+    _add_script(parser)
+    parser.set_defaults(handler=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
-    argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
-    if not argv:
-        options.parser.error("name a script, or a module after -m")
+    argv = _script_of(options)
     with _machines.joined():
         redirect_cuda()
         with reporting(options.report) if options.report else contextlib.nullcontext(), warning_if_unused():
             run_as_main(argv, is_module=options.is_module)
     return 0
+
+
+def _add_plan(commands: Any) -> None:
+    parser = commands.add_parser(
+        "plan",
+        help="say whether a script fits on GPUs that this machine need not have",
+        description="Record a script's first training step, compute nothing, and predict its plan, memory and time. "
+        "The exit status is 1 if it fits on none of the numbers of GPUs.",
+        usage="%(prog)s --assume GPU [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--assume", required=True, metavar="GPU", help="h100, a100, rtx4090 or t4")
+    parser.add_argument("--gpus", type=_count, metavar="COUNT", help="how many; by default 1, 2, 4 and 8")
+    parser.add_argument("--memory", metavar="SIZE", help="what plans may use of each, such as 11GiB, for another card")
+    parser.add_argument("--host-memory", metavar="SIZE", help="what may be offloaded to the host (64GiB)")
+    parser.add_argument("--report", type=_writable, metavar="PATH", help="write an HTML report")
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
+    _add_script(parser)
+    parser.set_defaults(handler=_predict)
+
+
+def _predict(options: argparse.Namespace) -> int:
+    step = _plan.first_step_of(_script_of(options), is_module=options.is_module)
+    # The script may change its folder.
+    report = options.report and os.path.abspath(options.report)
+    try:
+        configure(memory=options.memory, host_memory=options.host_memory)
+        redirect_cuda()
+        fits, table = _plan.plan_with_table(step, options.assume, options.gpus or _plan.GPU_COUNTS, report)
+    except Error as error:
+        raise SystemExit(str(error)) from None
+    fits_any = any(fit["fits"] for fit in fits)
+    if options.json:
+        print(json.dumps(fits, indent=2))
+    else:
+        print(f"A prediction for {options.assume}. Nothing was computed.\n\n{table}", end="")
+        if options.gpus or not fits_any:
+            print(f"\n{fits[-1]['details'].rstrip()}")
+    return 0 if fits_any else 1
 
 
 def _add_doctor(commands: Any) -> None:
@@ -105,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="tutti", description="All the devices of a machine as one PyTorch device.", allow_abbrev=False
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add in (_add_run, _add_doctor):
+    for add in (_add_run, _add_plan, _add_doctor):
         add(commands)
     is_worker = _machines.is_worker()
     # The other arguments are for rank 0, and may name files that only its machine has.

@@ -164,7 +164,7 @@ def _end(status: int, message: object = None) -> NoReturn:
 def serve() -> NoReturn:
     """A worker ends with rank 0's status, so that torchrun restarts all of them or none."""
     try:
-        _join()
+        join()
         status = _C.serve()
     except Error as error:
         _end(1, error)
@@ -174,9 +174,9 @@ def serve() -> NoReturn:
 
 
 def join() -> None:
-    """On rank 0, or outside torchrun, where it does nothing."""
+    """Outside torchrun it does nothing."""
     if _is_launched():
-        _join()
+        _C.showing_progress("waiting for the other machines", _join)
 
 
 @contextlib.contextmanager

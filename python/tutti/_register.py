@@ -15,6 +15,7 @@ from . import (
     _losses,
     _native,
     _optimizers,
+    _profiler,
     _quantized,
     _scalers,
     _storage,
@@ -37,6 +38,7 @@ def register() -> None:
     _losses.register()
     _native.register()
     _optimizers.register()
+    _profiler.register()
     _scalers.register()
     atexit.register(_C.shut_down)
     # A script may have seeded PyTorch before it imported tutti.

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from . import _C, _host
 from ._errors import Error
@@ -23,6 +24,12 @@ def _remember_names(optimizer: Optimizer, *_: object) -> None:
     if optimizer not in _optimizers:
         _optimizers.add(optimizer)
         _host.remember_names(p for each in _optimizers for group in each.param_groups for p in group["params"])
+
+
+def remembering_names() -> RemovableHandle:
+    """For as long as the context lasts."""
+    handle: RemovableHandle = register_optimizer_step_post_hook(_remember_names)
+    return handle
 
 
 def _write(path: str) -> bool:
@@ -60,7 +67,7 @@ def reporting(path: str) -> Iterator[None]:
     """A report that cannot be written changes the exit status only if the script itself has succeeded."""
     # The script may change its folder, and may fork.
     path, process = os.path.abspath(path), os.getpid()
-    hook = register_optimizer_step_post_hook(_remember_names)
+    hook = remembering_names()
     succeeded = False
     try:
         yield

@@ -46,7 +46,7 @@ def _run_file(path: str, main: ModuleType) -> None:
     try:
         source = loader.get_data(path)
     except OSError as error:
-        print(f"tutti run: can't open file {path!r}: {error.strerror}", file=sys.stderr)
+        print(f"tutti: can't open file {path!r}: {error.strerror}", file=sys.stderr)
         raise SystemExit(2) from None
     code: Any = loader.get_code("__main__") if path.endswith(".pyc") else compile(source, path, "exec")
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)

@@ -5,6 +5,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <memory>
@@ -41,6 +42,15 @@ bool uses_host(cudaGraphNode_t node) {
   cudaMemcpy3DParms copy{};
   C10_CUDA_CHECK(cudaGraphMemcpyNodeGetParams(node, &copy));
   return !is_on_device(copy.srcPtr.ptr) || !is_on_device(copy.dstPtr.ptr);
+}
+
+/// One library serves CUDA 12 and 13, which have it under different names. They differ only in what is null here.
+cudaError_t get_capture_info(cudaStream_t stream, cudaStreamCaptureStatus* status, cudaGraph_t* graph) {
+  using Function = cudaError_t(cudaStream_t, cudaStreamCaptureStatus*, void*, cudaGraph_t*, void*, void*, void*);
+  static void* const in_cuda_12 = dlsym(RTLD_DEFAULT, "cudaStreamGetCaptureInfo_v2");
+  static void* const symbol = in_cuda_12 != nullptr ? in_cuda_12 : dlsym(RTLD_DEFAULT, "cudaStreamGetCaptureInfo");
+  TORCH_CHECK(symbol != nullptr, "the CUDA runtime has no cudaStreamGetCaptureInfo");
+  return reinterpret_cast<Function*>(symbol)(stream, status, nullptr, graph, nullptr, nullptr, nullptr);
 }
 
 /// Older versions of PyTorch have no pools of pinned memory.
@@ -132,7 +142,7 @@ class CudaCapture final : public Capture {
   std::vector<cudaGraphNode_t> nodes() const {
     cudaStreamCaptureStatus status{};
     cudaGraph_t graph = nullptr;
-    C10_CUDA_CHECK(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph));
+    C10_CUDA_CHECK(get_capture_info(stream_, &status, &graph));
     TORCH_CHECK(status == cudaStreamCaptureStatusActive, "a kernel did what CUDA does not allow in a capture");
     size_t count = 0;
     C10_CUDA_CHECK(cudaGraphGetNodes(graph, nullptr, &count));

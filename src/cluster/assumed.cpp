@@ -1,5 +1,6 @@
 #include "cluster/assumed.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace tutti {
@@ -12,7 +13,8 @@ struct Datasheet {
   double card = 0;
 };
 
-AssumedFigures from_datasheet(const Datasheet& sheet) {
+AssumedFigures from_datasheet(int64_t gibibytes, const Datasheet& sheet) {
+  constexpr int64_t kContextBytes = int64_t{512} << 20;
   constexpr double kTera = 1e12;
   constexpr double kGiga = 1e9;
   // These are the host's doing, and in no datasheet.
@@ -31,7 +33,8 @@ AssumedFigures from_datasheet(const Datasheet& sheet) {
                  .float64 = sheet.float64 * kTera},
       .peer = {sheet.peer * kGiga, kCopyLatency},
       .host = {sheet.host * kGiga, kCopyLatency},
-      .card = sheet.card > 0 ? std::optional(LinkSpeed{sheet.card * kGiga, kCopyLatency, 0, 0, true}) : std::nullopt};
+      .card = sheet.card > 0 ? std::optional(LinkSpeed{sheet.card * kGiga, kCopyLatency, 0, 0, true}) : std::nullopt,
+      .free_bytes = (gibibytes << 30) - kContextBytes};
 }
 
 }  // namespace
@@ -42,15 +45,28 @@ AssumedFigures figures_of(Assumed hardware) {
       // About what Gloo does between two processes of one machine.
       return {.network = LinkSpeed{2e9, 1e-4, 5e-5, 4e-10}};
     case Assumed::kH100:  // SXM, with NVLink, PCIe 5 and 400 Gbit/s
-      return from_datasheet({67, 67, 495, 989, 989, 3350, 450, 64, 50});
+      return from_datasheet(80, {67, 67, 495, 989, 989, 3350, 450, 64, 50});
     case Assumed::kA100:  // SXM of 80 GB, with NVLink, PCIe 4 and 200 Gbit/s
-      return from_datasheet({19.5, 19.5, 156, 312, 312, 2039, 300, 32, 25});
+      return from_datasheet(80, {19.5, 19.5, 156, 312, 312, 2039, 300, 32, 25});
     case Assumed::kRtx4090:  // PCIe 4, which a copy between two crosses twice, for lack of peer access
-      return from_datasheet({1.3, 82.6, 82.6, 165, 165, 1008, 16, 32});
+      return from_datasheet(24, {1.3, 82.6, 82.6, 165, 165, 1008, 16, 32});
     case Assumed::kT4:  // PCIe 3; its tensor cores have neither TF32 nor bfloat16
-      return from_datasheet({0.25, 8.1, 8.1, 65, 8.1, 320, 16, 16});
+      return from_datasheet(15, {0.25, 8.1, 8.1, 65, 8.1, 320, 16, 16});
   }
   throw std::logic_error("tutti: no figures for this hardware");
+}
+
+Cluster cluster_of(const AssumedFigures& figures, int count, int64_t memory) {
+  Cluster cluster = Cluster::uniform(count, {"cuda", memory, figures.speeds, true}, figures.peer);
+  for (int device = 0; device < count; ++device) cluster.link(kHost, device) = figures.host;
+  return cluster;
+}
+
+int64_t usable_of(int64_t free) {
+  // For the workspaces of cuDNN and cuBLAS, and for the gaps between the caching allocator's blocks.
+  constexpr int64_t kLeastSpare = int64_t{512} << 20;
+  constexpr int64_t kSpareFraction = 12;
+  return std::max(free - std::max(kLeastSpare, free / kSpareFraction), free / 2);
 }
 
 }  // namespace tutti

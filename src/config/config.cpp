@@ -311,7 +311,13 @@ Config resolve(const Settings& settings) {
   if (const auto given = from_variable("TUTTI_GRAPHS")) config.graphs = parse_switch(*given);
   if (const auto given = from_variable("TUTTI_TUNE")) config.tunes = parse_switch(*given);
   if (const auto given = from_variable("TUTTI_DEBUG")) config.debug = parse_debug(*given);
+  if (const auto given = from_variable("TUTTI_PROGRESS")) parse_switch(*given);
   return config;
+}
+
+bool shows_progress() {
+  const auto given = from_variable("TUTTI_PROGRESS");
+  return !given || given->value() != "off";
 }
 
 Settings merged(Settings base, const Settings& changes) {

@@ -112,6 +112,9 @@ Config completed(Config own, const std::optional<std::string>& devices, const st
 /// As `TUTTI_ASSUME` would give it. Throws `Error` if it is none of those.
 Assumed assumed_named(const std::string& name);
 
+/// False under `TUTTI_PROGRESS=off`. A wait may begin before the settings are resolved, so this never throws.
+bool shows_progress();
+
 /// `base` with the fields that `changes` sets replaced.
 Settings merged(Settings base, const Settings& changes);
 

@@ -11,6 +11,7 @@
 #include <array>
 
 #include "capture/capture.h"
+#include "cluster/assumed.h"
 #include "devices/platform.h"
 #include "tutti/error.h"
 
@@ -103,17 +104,13 @@ class CudaPlatform final : public Platform {
   }
 
   int64_t budget(int index, int64_t cap) override {
-    // For the workspaces of cuDNN and cuBLAS, and for the gaps between the caching allocator's blocks.
-    constexpr int64_t kLeastSpare = int64_t{512} << 20;
-    constexpr int64_t kSpareFraction = 12;
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
     const c10::DeviceGuard current(device);
     c10::DeviceAllocator& allocator = *c10::getDeviceAllocator(c10::kCUDA);
     const auto stats = allocator.getDeviceStats(device.index());
     const int64_t free = static_cast<int64_t>(allocator.getMemoryInfo(device.index()).first) +
                          stats.reserved_bytes.front().current - stats.allocated_bytes.front().current;
-    const int64_t usable = std::max(free - std::max(kLeastSpare, free / kSpareFraction), free / 2);
-    return cap > 0 ? std::min(cap, usable) : usable;
+    return cap > 0 ? std::min(cap, usable_of(free)) : usable_of(free);
   }
 
   c10::Allocator* pinned_allocator() const override { return at::globalContext().getPinnedMemoryAllocator(c10::kCUDA); }

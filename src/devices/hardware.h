@@ -30,6 +30,10 @@ class Hardware {
   Hardware(const Hardware& own, Cluster whole, std::shared_ptr<ProcessGroup> process_group,
            std::shared_ptr<Workers> workers);
 
+  /// Accelerators that do not exist. A step can be recorded for them, and nothing can run on them.
+  explicit Hardware(Cluster imagined);
+  bool is_imagined() const { return is_imagined_; }
+
   /// Null for a pool of one machine.
   ProcessGroup* process_group() const { return process_group_.get(); }
   Workers* workers() const { return workers_.get(); }
@@ -86,6 +90,7 @@ class Hardware {
 
   std::shared_ptr<ProcessGroup> process_group_;
   std::shared_ptr<Workers> workers_;
+  bool is_imagined_ = false;
   bool uses_graphs_ = false;
   bool tunes_ = false;
   int rank_ = 0;

@@ -17,14 +17,8 @@ constexpr size_t kMostDevices = 8;
 constexpr size_t kMostAlternatives = 6;
 constexpr double kAlike = 1.02;
 
-/// A plan differs from its parallel config where pins overrule that, or where there is nothing to shard.
 std::string heading(const Plan& plan, const Cluster& cluster) {
-  const std::string strategy(name_of(plan.strategy));
-  std::string config = to_text(plan.config, cluster.size());
-  if (!config.starts_with(strategy)) {
-    config.replace(0, config.find(','), plan.strategy == Strategy::kPipeline ? "pipeline along the pins" : strategy);
-  }
-  return "Strategy: " + config + "\nPredicted time: " + seconds_text(plan.forecast.seconds);
+  return "Strategy: " + strategy_text(plan, cluster) + "\nPredicted time: " + seconds_text(plan.forecast.seconds);
 }
 
 std::string device_table(const Plan& plan, const Cluster& cluster) {
@@ -112,6 +106,16 @@ std::string parameter_table(const StepRecord& step, const Cluster& cluster) {
 }
 
 }  // namespace
+
+/// A plan differs from its parallel config where pins overrule that, or where there is nothing to shard.
+std::string strategy_text(const Plan& plan, const Cluster& cluster) {
+  const std::string strategy(name_of(plan.strategy));
+  std::string config = to_text(plan.config, cluster.size());
+  if (!config.starts_with(strategy)) {
+    config.replace(0, config.find(','), plan.strategy == Strategy::kPipeline ? "pipeline along the pins" : strategy);
+  }
+  return config;
+}
 
 std::string seconds_text(double seconds) {
   std::array<char, 32> text{};

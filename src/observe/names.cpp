@@ -32,7 +32,7 @@ Group group_of(const std::string& name) {
   return {name};
 }
 
-std::string text_of(const Group& group) {
+std::string group_text(const Group& group) {
   std::string runs;
   for (auto at = group.numbers.begin(); at != group.numbers.end();) {
     const unsigned first = *at;
@@ -76,7 +76,7 @@ std::vector<std::string> shortened(std::span<const std::string> chosen, std::spa
     }
   }
   std::vector<std::string> texts(groups.size());
-  std::ranges::transform(groups, texts.begin(), text_of);
+  std::ranges::transform(groups, texts.begin(), group_text);
   return texts;
 }
 

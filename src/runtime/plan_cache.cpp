@@ -10,6 +10,7 @@
 #include "devices/cache_folder.h"
 #include "observe/explain.h"
 #include "observe/journal.h"
+#include "observe/long_wait.h"
 #include "tutti/error.h"
 
 namespace tutti {
@@ -68,6 +69,7 @@ std::vector<int64_t> PlanCache::with_headroom(std::span<const int64_t> held) con
 Planned PlanCache::build(const std::shared_ptr<PlanRequest>& request, std::span<const int64_t> reserved,
                          const char* why, const PlanFamily::Choice* choice) {
   const auto start = std::chrono::steady_clock::now();
+  const LongWait shown("planning");
   request->problem.held.assign(reserved.begin(), reserved.end());
   const StageObserver observer = request->debug >= 3 ? stage_printer() : StageObserver();
   std::optional<Plan> plan;

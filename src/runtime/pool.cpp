@@ -5,6 +5,7 @@
 #include <map>
 
 #include "distributed/transport/workers.h"
+#include "observe/long_wait.h"
 #include "runtime/data.h"
 #include "runtime/exec/waiting.h"
 #include "runtime/tensors.h"
@@ -80,6 +81,7 @@ PoolStart::PoolStart(const Config& config, const std::shared_ptr<Workers>& worke
 }
 
 std::shared_ptr<Hardware> PoolStart::wait() const {
+  const LongWait shown("checking the devices and their links");
   std::string seen;
   const auto slice = [&] {
     if (hardware_.wait_for(kWaitSlice) == std::future_status::ready) return Waited::kDone;
@@ -120,18 +122,13 @@ void Pool::on_host(c10::function_ref<void()> work) {
 
 std::optional<StepRecord> Pool::last_step() const {
   std::optional<StepRecord> step = executor_.last_step();
-  if (!step) return step;
-  std::vector<uintptr_t> storages;
-  storages.reserve(step->parameters.size());
-  for (const StepRecord::Parameter& parameter : step->parameters)
-    storages.push_back(reinterpret_cast<uintptr_t>(parameter.storage));
-  const std::vector<std::string> names = host().names(storages);
-  for (size_t i = 0; i < std::min(names.size(), storages.size()); ++i) step->parameters[i].name = names[i];
+  if (step) name_parameters(*step);
   return step;
 }
 
 void Pool::evacuate(double timeout, bool stuck) {
   const PlainDispatch plain;
+  const LongWait shown("moving tensors to the new pool");
   if (stuck) executor_.abandon();
   const auto lose = [](DistributedBuffer& buffer, std::string cause) {
     buffer.fail(std::make_shared<const Failure>(Failure{std::move(cause), Failure::Kind::kDevice}));
@@ -158,6 +155,15 @@ void Pool::evacuate(double timeout, bool stuck) {
       lose(*buffer, message_of(error));
     }
   }
+}
+
+void name_parameters(StepRecord& step) {
+  std::vector<uintptr_t> storages;
+  storages.reserve(step.parameters.size());
+  for (const StepRecord::Parameter& parameter : step.parameters)
+    storages.push_back(reinterpret_cast<uintptr_t>(parameter.storage));
+  const std::vector<std::string> names = host().names(storages);
+  for (size_t i = 0; i < std::min(names.size(), storages.size()); ++i) step.parameters[i].name = names[i];
 }
 
 DistributedBuffer::Stretch read_stretch(DistributedBuffer& buffer, int64_t begin, int64_t end, double timeout) {

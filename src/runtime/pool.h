@@ -69,6 +69,9 @@ class Pool {
   Executor executor_;
 };
 
+/// Gives the parameters the names that the user's language knows. The caller must hold no lock.
+void name_parameters(StepRecord& step);
+
 /// `DistributedBuffer::stretch` for a user's thread.
 DistributedBuffer::Stretch read_stretch(DistributedBuffer& buffer, int64_t begin, int64_t end, double timeout);
 

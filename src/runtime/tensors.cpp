@@ -36,6 +36,10 @@ Type type_of(const at::TensorBase& tensor) {
           order_of(span_of(tensor.sizes()), span_of(tensor.strides())), tensor.is_non_overlapping_and_dense()};
 }
 
+at::Tensor zeros_of(const Type& type) {
+  return at::empty_strided(type.shape, dense_strides(type.shape, type.order), to_aten(type.dtype)).zero_();
+}
+
 bool has_strides(const at::TensorBase& tensor, std::span<const int64_t> strides) {
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.size(dim) > 1 && tensor.stride(dim) != strides[dim]) return false;

@@ -21,6 +21,9 @@ Number from_aten(const at::Scalar& scalar);
 
 Type type_of(const at::TensorBase& tensor);
 
+/// Dense, and on the host.
+at::Tensor zeros_of(const Type& type);
+
 /// Whether the tensor has these strides in every dimension longer than 1.
 bool has_strides(const at::TensorBase& tensor, std::span<const int64_t> strides);
 

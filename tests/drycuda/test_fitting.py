@@ -3,11 +3,13 @@
 import importlib
 import resource
 
+import pytest
 import torch
 
 import drycuda
 from counting import open_device
 from fitting import train_on
+from large_jobs import LARGE_JOBS
 
 
 def test_llama_1b_trains_on_one_small_gpu_that_is_predicted_to_be_mostly_busy():
@@ -30,6 +32,29 @@ def test_one_volume_passes_little_but_its_halos_between_eight_gpus():
 
 def test_one_long_sequence_trains_on_eight_gpus():
     assert train_on("long_context", 8, 80, "h100", steps=2).busy >= 0.6
+
+
+def peak_in_dry_run(name):
+    open_device("tutti")
+    job = LARGE_JOBS[name]("tutti")
+    for index in range(2):
+        job.step(*job.batch(index)).item()
+    return max(device["peak_bytes"] for device in importlib.import_module("tutti").stats()["devices"])
+
+
+def predicted_without_gpus(name, kind, gpus):
+    def step():
+        job = LARGE_JOBS[name]("tutti")
+        job.step(*job.batch(0))
+
+    (fit,) = importlib.import_module("tutti").plan(step, assume=kind, gpus=gpus)
+    return fit["peak_bytes"], 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def test_plan_predicts_the_peak_of_llama_8b_in_little_memory():
+    predicted, resident = drycuda.call(predicted_without_gpus, "llama_8b", "h100", 8, CUDA_VISIBLE_DEVICES="")
+    assert predicted == pytest.approx(drycuda.call(peak_in_dry_run, "llama_8b", DRYCUDA_GPUS=8), rel=0.1)
+    assert resident < 2 * 2**30
 
 
 def load_and_train(layers):

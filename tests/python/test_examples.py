@@ -1,7 +1,6 @@
-"""Both example programs, run as a user runs them."""
+"""The autoencoder in both languages and GPT-2, run as a user runs them."""
 
 import gzip
-import io
 import os
 import re
 import struct
@@ -20,7 +19,7 @@ PROGRAMS = {"python": [sys.executable, ROOT / "examples/autoencoder.py"], "cpp":
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 PLAIN, GZIPPED = "train-images-idx3-ubyte", "train-images-idx3-ubyte.gz"
 
-# Not square, so that a swap of height and width shows, and large enough that the PNG needs several zlib blocks.
+# Not square, so that a swap of height and width shows.
 IMAGES = torch.randint(8, (60, 30, 40), generator=torch.Generator().manual_seed(0), dtype=torch.uint8) * 36
 IMAGES[:, :10] = 0
 IDX = struct.pack(">IIII", 0x803, *IMAGES.shape) + bytes(IMAGES.flatten().tolist())
@@ -38,7 +37,13 @@ def train(program, folder, *arguments):
     """The losses that it printed, of which the last is the held-out one, and the picture that it wrote."""
     result = run(program, folder, *arguments)
     assert result.returncode == 0, result.stderr
-    return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)], read_png(folder / "autoencoder.png")
+    picture = read_png(folder / "autoencoder.png") if program == "python" else read_pgm(folder / "autoencoder.pgm")
+    return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)], picture
+
+
+def read_pgm(path):
+    width, height, pixels = re.fullmatch(rb"P5 (\d+) (\d+) 255\n(.*)", path.read_bytes(), re.S).groups()
+    return torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(int(height), int(width))
 
 
 def read_png(path):
@@ -62,21 +67,16 @@ def tiles(picture, height, width):
     return framed[:, 2:-2, 2:-2].chunk(2, 2)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param([], id="drawn"),
-        pytest.param(
-            ["--data", FASHION_MNIST],
-            id="fashion",
-            marks=pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="needs Debian's dataset-fashion-mnist"),
-        ),
-    ],
-)
+@pytest.fixture(scope="module", params=["drawn", "fashion"])
 def reference(request, tmp_path_factory):
     """A short training's arguments, and what the Python program makes of them on "cpu"."""
-    arguments = [*request.param, "--steps", 100, "--batch", 33]
-    return arguments, *train("python", tmp_path_factory.mktemp("reference"), "cpu", *arguments)
+    folder, arguments = tmp_path_factory.mktemp("reference"), ["--steps", 100, "--batch", 33]
+    if request.param == "fashion":
+        if not FASHION_MNIST.is_dir():
+            pytest.skip("needs Debian's dataset-fashion-mnist")
+        (folder / PLAIN).write_bytes(gzip.decompress((FASHION_MNIST / GZIPPED).read_bytes()))
+        arguments += ["--data", folder]
+    return arguments, *train("python", folder, "cpu", *arguments)
 
 
 def test_reconstructions_resemble_their_originals(reference):
@@ -97,27 +97,10 @@ def test_reaches_the_loss_of_python_on_cpu(program, device, reference, tmp_path,
     assert (picture.float() - expected_picture).abs().mean() < 4
 
 
-def gzip_with_name(data):
-    stream = io.BytesIO()
-    with gzip.GzipFile(PLAIN, "wb", fileobj=stream) as file:
-        file.write(data)
-    return stream.getvalue()
-
-
-def gzip_with_fixed_codes(data):
-    compressor = zlib.compressobj(wbits=31, strategy=zlib.Z_FIXED)
-    return compressor.compress(data) + compressor.flush()
-
-
 GOOD_FILES = {
     "plain": (PLAIN, IDX),
-    "gzipped": (GZIPPED, gzip_with_name(IDX)),
     "unpacked by a browser": (GZIPPED, IDX),
     "dotted name": ("train-images.idx3-ubyte", IDX),
-    "every kind of block, in padded members": (
-        GZIPPED,
-        gzip.compress(IDX[:5000], 0) + gzip_with_fixed_codes(IDX[5000:9000]) + gzip.compress(IDX[9000:]) + bytes(9),
-    ),
 }
 
 
@@ -131,12 +114,29 @@ def test_the_picture_shows_the_images_of_the_file(program, name, contents, tmp_p
     assert torch.equal(originals[:30], IMAGES[:30])
 
 
+def test_python_unpacks_a_gzipped_file_and_cpp_says_to(tmp_path):
+    (tmp_path / GZIPPED).write_bytes(GZIP)
+    _, picture = train("python", tmp_path, "cpu", "--data", tmp_path, "--steps", 1, "--batch", 2)
+    assert torch.equal(tiles(picture, 30, 40)[0][:30], IMAGES[:30])
+    assert "Unpack it with gunzip" in run("cpp", tmp_path, "cpu", "--data", tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("contents", "complaint"),
+    [(GZIP[: len(GZIP) // 2], "is truncated"), (GZIP[:-8] + bytes(4) + GZIP[-4:], "is corrupt")],
+    ids=["cut short", "wrong checksum"],
+)
+def test_python_names_the_fault_of_a_gzipped_file(contents, complaint, tmp_path):
+    (tmp_path / GZIPPED).write_bytes(contents)
+    assert run("python", tmp_path, "cpu", "--data", tmp_path).stderr.startswith(
+        f"error: {tmp_path / GZIPPED} {complaint}"
+    )
+
+
 BAD_FILES = {
     "empty": (b"", "is truncated"),
     "cut short": (IDX[:-1], "is truncated: 71999 bytes for 60 images of 40x30"),
     "too long": (IDX + b"\n", "is too long"),
-    "gzip cut short": (GZIP[: len(GZIP) // 2], "is truncated"),
-    "gzip with a wrong checksum": (GZIP[:-8] + bytes(4) + GZIP[-4:], "is corrupt"),
     "labels": (struct.pack(">II", 0x801, 20) + bytes(20), "is not an MNIST image file"),
     "no images": (struct.pack(">IIII", 0x803, 0, 28, 28), "is too small to train on"),
     "sizes that overflow": (struct.pack(">IIII", 0x803, 4, 2**31, 2**31), "is truncated"),

@@ -62,7 +62,7 @@ def test_other_endings_are_pythons(python, source, status):
 
 
 def test_a_missing_script_is_named(python, tmp_path):
-    message = f"tutti run: can't open file '{tmp_path}/absent.py': No such file or directory\n"
+    message = f"tutti: can't open file '{tmp_path}/absent.py': No such file or directory\n"
     assert python(*TUTTI_RUN, "absent.py") == (2, "", message)
 
 

@@ -101,6 +101,17 @@ def _no_range(*args: Any, **kwargs: Any) -> Iterator[None]:
     yield
 
 
+def _profiling_the_pool(stock: Function) -> Function:
+    """With a real GPU, a profile of CUDA has the pool's lanes anyway."""
+
+    def start(*args: Any, **kwargs: Any) -> None:
+        if kwargs.get("use_device") == "cuda" and not getattr(torch._C, "_cuda_getDeviceCount", int)():
+            kwargs["use_device"] = "tutti"
+        stock(*args, **kwargs)
+
+    return start
+
+
 _CALLS: dict[str, Function] = {
     "is_available": lambda: True,
     "is_initialized": lambda: True,
@@ -136,6 +147,7 @@ def install() -> None:
     replace(torch.random, "fork_rng", _fork_rng)
     # What `torch.compile` turns `torch.cuda.synchronize` into.
     replace(torch.accelerator, "synchronize", lambda stock: lambda device=None: stock(translate(device)))
+    replace(torch.autograd.profiler.profile, "__init__", _profiling_the_pool)
     # Marks for NVIDIA's profilers, which a build of PyTorch without CUDA refuses.
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         replace_in_cuda(name, lambda *args, **kwargs: 0, torch.cuda.nvtx)

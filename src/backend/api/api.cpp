@@ -4,6 +4,7 @@
 #include "backend/trace/access.h"
 #include "backend/trace/autograd_state.h"
 #include "backend/trace/recorder.h"
+#include "backend/trace/step_logger.h"
 #include "backend/trace/threads.h"
 #include "observe/explain.h"
 #include "observe/journal.h"
@@ -60,7 +61,10 @@ void thread_ends() { Threads::end_own(); }
 
 void optimizer_stepped() {
   // A forked child may well train on its CPU.
-  if (!in_forked_child()) Recorder::get().flush("an optimizer has stepped");
+  if (in_forked_child()) return;
+  Recorder::get().flush("an optimizer has stepped");
+  const Context::Lock lock = Context::get().lock();
+  if (StepLogger* logger = StepLogger::current()) logger->optimizer_stepped();
 }
 
 void shut_down() { Context::shut_down(); }

@@ -29,8 +29,7 @@ Cluster cluster_of(const ImaginedPool& pool) {
                          .peer = {pool.link_rate},
                          .host = {pool.upload_rate}};
   if (!pool.hardware.empty()) figures = figures_of(assumed_named(pool.hardware));
-  Cluster cluster = Cluster::uniform(pool.devices, {"gpu", pool.memory_bytes, figures.speeds, true}, figures.peer);
-  for (int device = 0; device < pool.devices; ++device) cluster.link(kHost, device) = figures.host;
+  Cluster cluster = cluster_of(figures, pool.devices, pool.memory_bytes);
   Speeds& last = cluster.devices.back().speeds;
   for (double* rate : {&last.matmul, &last.convolution, &last.attention, &last.pass, &last.cache, &last.memory,
                        &last.float16, &last.bfloat16, &last.float64})

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "backend/api/hooks.h"
+#include "backend/api/write_file.h"
 #include "backend/device/context.h"
 #include "devices/platform.h"
 #include "distributed/transport/process_group.h"
@@ -33,6 +34,8 @@ Observations observe(std::span<const NamedParameter> parameters) {
   return seen;
 }
 
+}  // namespace
+
 void write_file(const std::filesystem::path& path, const std::string& text, const std::string& what) {
   std::FILE* file = std::fopen(path.c_str(), "we");
   const bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size();
@@ -42,10 +45,10 @@ void write_file(const std::filesystem::path& path, const std::string& text, cons
               ". Name a file in a folder that exists and that you may write to.");
 }
 
-}  // namespace
+std::string report_html(std::span<const NamedParameter> names) { return report_page(observe(names)); }
 
 void report(const std::filesystem::path& path, std::span<const NamedParameter> names) {
-  write_file(path, report_page(observe(names)), "report");
+  write_file(path, report_html(names), "report");
 }
 
 void trace(const std::filesystem::path& path, std::span<const NamedParameter> names) {

@@ -121,8 +121,9 @@ void Context::configure(const Settings& changes) {
   auto done = c10::make_scope_exit([&] { is_configuring_ = false; });
   std::unique_lock lock(mutex_);
   const Config wanted = resolve(merged(settings_, changes));
-  const bool new_pool = pool_ && !wanted.has_same_pool(config());
-  if (wanted.mesh && pool_ && !new_pool) wanted.mesh->check_size(pool_->hardware().size());
+  const bool has_devices = pool_ && !pool_->hardware().is_imagined();
+  const bool new_pool = has_devices && !wanted.has_same_pool(config());
+  if (wanted.mesh && has_devices && !new_pool) wanted.mesh->check_size(pool_->hardware().size());
   // A stall that has been reported is not waited for again, unless the user now allows it longer.
   const bool stuck = new_pool && pool_->executor().is_stuck() && wanted.timeout_seconds <= config().timeout_seconds;
   // The stalled run's messages would be taken for the new pool's.
@@ -173,6 +174,24 @@ void Context::adopt(std::shared_ptr<Workers> workers) {
   const std::scoped_lock lock(mutex_);
   workers_ = std::move(workers);
   watch_for_forks();
+}
+
+void Context::start_imagined(Cluster cluster) {
+  const std::unique_lock starting = lock_out_other_starts();
+  const std::scoped_lock lock(mutex_);
+  if (pool_ || workers_) {
+    throw Error(
+        "plan() must come before the first tensor goes to tutti. Make the model inside the step that it is given, or "
+        "call it in a new process.");
+  }
+  pool_ = std::make_shared<Pool>(std::make_shared<Hardware>(std::move(cluster)));
+  watch_for_forks();
+}
+
+void Context::drop_pool() {
+  Lock lock(mutex_);
+  const std::shared_ptr<Pool> dropped = std::exchange(pool_, nullptr);
+  lock.unlock();
 }
 
 void Context::shut_down() noexcept {

@@ -57,6 +57,10 @@ class Context {
   /// From now on pools have the devices of these machines too.
   void adopt(std::shared_ptr<Workers> workers);
 
+  /// Starts a pool on imagined hardware, and throws if any other has started. After `drop_pool` the next may start.
+  void start_imagined(Cluster cluster);
+  void drop_pool();
+
   /// For the end of the process: waits briefly for what was launched, and prints any error that was never read.
   static void shut_down() noexcept;
 

@@ -2,11 +2,14 @@
 
 #include <torch/csrc/profiler/stubs/base.h>
 
+#include "backend/device/kineto_plugin.h"
+
 namespace tutti {
 namespace {
 
 using Event = torch::profiler::impl::ProfilerVoidEventStub;
 
+/// The profiler's older way, which times each op as it is called. An op is then only recorded, so there is no time.
 class Untimed final : public torch::profiler::impl::ProfilerStubs {
  public:
   bool enabled() const override { return true; }
@@ -21,6 +24,9 @@ class Untimed final : public torch::profiler::impl::ProfilerStubs {
 
 }  // namespace
 
-void register_profiler() { torch::profiler::impl::registerPrivateUse1Methods(new Untimed); }
+void register_profiler() {
+  torch::profiler::impl::registerPrivateUse1Methods(new Untimed);
+  register_kineto_plugin();
+}
 
 }  // namespace tutti

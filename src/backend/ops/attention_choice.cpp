@@ -117,17 +117,19 @@ struct AttentionQuestion {
   bool learns_mask;
 };
 
-/// In place of cuDNN, whose mask cannot be drawn shard by shard. A GPU that has cuDNN's kernel has the other two.
-AttentionKernel splittable_kernel(const AttentionQuestion& question) {
+bool suits_flash(const AttentionQuestion& question) {
   // Some GPUs lack flash attention's backward kernel above this.
   constexpr int64_t kLargestFlashHead = 192;
   // Flash attention aligns a causal mask with the last key, and everything else with the first.
-  const bool suits_flash = question.mask.empty() && question.query[3] == question.value[3] &&
-                           question.query[3] <= kLargestFlashHead &&
-                           (!question.causal || question.query[2] == question.key[2]);
+  return question.mask.empty() && question.query[3] == question.value[3] && question.query[3] <= kLargestFlashHead &&
+         (!question.causal || question.query[2] == question.key[2]);
+}
+
+/// In place of cuDNN, whose mask cannot be drawn shard by shard. A GPU that has cuDNN's kernel has the other two.
+AttentionKernel splittable_kernel(const AttentionQuestion& question) {
   at::Context& flags = at::globalContext();
   for (const SDPBackend backend : flags.sDPPriorityOrder()) {
-    if (backend == SDPBackend::flash_attention && flags.userEnabledFlashSDP() && suits_flash)
+    if (backend == SDPBackend::flash_attention && flags.userEnabledFlashSDP() && suits_flash(question))
       return AttentionKernel::kFlash;
     if (backend == SDPBackend::efficient_attention && flags.userEnabledMemEfficientSDP())
       return AttentionKernel::kEfficient;
@@ -160,6 +162,13 @@ AttentionKernel kernel_on(c10::Device device, AttentionQuestion question) {
   }
 }
 
+/// What PyTorch chooses on most GPUs.
+AttentionKernel usual_kernel(const AttentionQuestion& question) {
+  if (question.dtype == at::kDouble) return AttentionKernel::kFormula;
+  if (question.dtype != at::kFloat && suits_flash(question)) return AttentionKernel::kFlash;
+  return question.key[1] == question.query[1] ? AttentionKernel::kEfficient : AttentionKernel::kGroupedEfficient;
+}
+
 std::optional<Ints> kernels_on(const Hardware& hardware, const AttentionQuestion& question) {
   using enum AttentionKernel;
   // Where GPUs differ, one that chose a kernel can run those before it too.
@@ -167,7 +176,9 @@ std::optional<Ints> kernels_on(const Hardware& hardware, const AttentionQuestion
   const auto* oldest = kOldestFirst.end();
   for (int device = 0; device < hardware.size(); ++device) {
     if (!hardware.is_local(device) || !hardware.cluster().devices[device].accelerator) continue;
-    oldest = std::min(oldest, std::ranges::find(kOldestFirst, kernel_on(hardware.device(device).place(), question)));
+    const AttentionKernel kernel =
+        hardware.is_imagined() ? usual_kernel(question) : kernel_on(hardware.device(device).place(), question);
+    oldest = std::min(oldest, std::ranges::find(kOldestFirst, kernel));
   }
   if (oldest == kOldestFirst.end() || *oldest == kFormula) return std::nullopt;
   Ints kernels{static_cast<int64_t>(*oldest)};

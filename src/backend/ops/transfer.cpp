@@ -9,7 +9,10 @@
 #include <c10/core/GradMode.h>
 #include "backend/device/context.h"
 #include "backend/trace/access.h"
+#include "backend/trace/step_logger.h"
 #include "devices/cores.h"
+#include "observe/journal.h"
+#include "observe/long_wait.h"
 #include "runtime/ops/memory_ops.h"
 #include "runtime/tensors.h"
 #include "tutti/error.h"
@@ -44,7 +47,16 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
   const std::shared_ptr<Pool> pool = Context::get().pool();
   std::shared_ptr<DistributedBuffer> buffer;
   const bool is_parameter = to.requires_grad() || from.requires_grad();
-  pool->on_host([&] { buffer = pool->staging().copy(from, type_of(to), is_parameter); });
+  const Type type = type_of(to);
+  std::optional<LongWait> shown;
+  if (type.bytes() >= FlushPolicy::kLeastSentAhead && (is_parameter || !journal().has_launched()))
+    shown.emplace("loading tensors");
+  if (pool->hardware().is_imagined() && !StepLogger::keeps(type)) {
+    const Context::Lock lock = Context::get().lock();
+    buffer = StepLogger::current()->blank(type);
+  } else {
+    pool->on_host([&] { buffer = pool->staging().copy(from, type, is_parameter); });
+  }
   give_contents(to, std::move(buffer));
 }
 

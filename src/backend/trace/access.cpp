@@ -133,7 +133,7 @@ bool is_plainly(const at::TensorBase& tensor, const Type& type) {
 /// type takes no op, so the first step after it finds its state as any other step does.
 void retype_upload(ValueRef& bytes, const at::TensorBase& tensor) {
   const bool is_new_upload = bytes->buffer.use_count() == 1 && !bytes->entry && bytes.use_count() == 1;
-  if (!is_new_upload || bytes->buffer->recipe()) return;
+  if (!is_new_upload || bytes->buffer->recipe() || bytes->buffer->is_blank()) return;
   if (!fills_storage(tensor) || std::cmp_not_equal(bytes->type->bytes(), tensor.nbytes())) return;
   const PlainDispatch plain;
   const at::Tensor elements = bytes->buffer->whole(wait_forever)

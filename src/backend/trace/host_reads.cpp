@@ -3,7 +3,6 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 
 #include "rules/table.h"
@@ -32,7 +31,7 @@ bool suits_host(const PendingOp& op, const Pool& pool) {
          std::ranges::all_of(op.inputs, suits) && std::ranges::all_of(op.outputs, suits);
 }
 
-using HostTensors = std::map<Value*, at::Tensor>;
+}  // namespace
 
 void run_op(const PendingOp& op, HostTensors& made) {
   Graph graph;
@@ -54,8 +53,6 @@ void run_op(const PendingOp& op, HostTensors& made) {
     made[op.outputs[i].get()] = copy_in_order(outputs[i], type.order, to_aten(type.dtype));
   }
 }
-
-}  // namespace
 
 bool run_on_host(std::span<const PendingOp> ops, Pool& pool) {
   if (ops.size() > kMostHostOps || !std::ranges::all_of(ops, [&](const PendingOp& op) { return suits_host(op, pool); }))

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "backend/api/forecast.h"
+#include "backend/trace/step_logger.h"
 
 namespace tutti {
 namespace {
@@ -61,6 +62,7 @@ class Batch {
   Batch& operator=(const Batch&) = delete;
 
   const Key& key() const { return key_; }
+  bool is_tracked() const { return is_tracked_; }
 
   /// It has all that the key has.
   Outline outline() const {
@@ -377,7 +379,13 @@ class Batch {
 }  // namespace
 
 std::optional<double> launch(std::vector<PendingOp> ops, Pool& pool, const Config& config) {
+  StepLogger* const logger = StepLogger::current();
+  const HostTensors computed = logger != nullptr ? StepLogger::compute(ops) : HostTensors();
   Batch batch(std::move(ops), pool, config);
+  if (logger != nullptr) {
+    logger->add(batch.key(), batch.finish(nullptr, batch.request(), nullptr), batch.is_tracked(), computed);
+    return 0;
+  }
   if (std::vector<Problem>* problems = problems_wanted()) problems->push_back(batch.request()->problem);
   std::shared_ptr<const Program> program;
   std::shared_ptr<PlanRequest> described;

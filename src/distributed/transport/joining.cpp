@@ -19,7 +19,7 @@ namespace tutti {
 namespace {
 
 /// A probe grows until it takes this long, or has this size.
-constexpr double kProbeSeconds = 0.02;
+constexpr double kNetworkProbeSeconds = 0.02;
 constexpr int64_t kLargestProbe = int64_t{16} << 20;
 /// A link's stored figure stands as long as a fresh one is within this factor of it.
 constexpr double kSteady = 2;
@@ -107,7 +107,7 @@ LinkSpeed measure_link(ProcessGroup& process_group, int peer, bool leads) {
   const Timing small = bounce(process_group, peer, buffer, 64, 20);
   int64_t bytes = kLargestProbe / 64;
   Timing large = bounce(process_group, peer, buffer, bytes, 3);
-  while (large.seconds < kProbeSeconds && bytes < kLargestProbe)
+  while (large.seconds < kNetworkProbeSeconds && bytes < kLargestProbe)
     large = bounce(process_group, peer, buffer, bytes *= 4, 3);
   bounce(process_group, peer, buffer, 0, 1);
   const auto size = static_cast<double>(bytes);

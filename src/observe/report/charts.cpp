@@ -111,7 +111,7 @@ std::string timeline_html(const Observations& seen, const Activity& activity) {
   return axis.chart(lanes) + element("p", legend, "legend") +
          element("p",
                  std::string(
-                     has_accelerator
+                     has_accelerator && !seen.is_predicted
                          ? "An accelerator's own clock times each stretch of kernels, and the ops in a stretch share "
                            "that time by their predicted costs. "
                          : "") +
@@ -148,7 +148,7 @@ std::string memory_html(const Observations& seen, const Activity& activity) {
   }
   return axis.chart(lanes) +
          element("p",
-                 "The simulator's bytes for the step's tensors, at the measured times. Every lane runs from 0 to " +
+                 "The simulator's bytes for the step's tensors, at the timeline's times. Every lane runs from 0 to " +
                      bytes_text(top) + ", with its peak on the right.",
                  "note");
 }

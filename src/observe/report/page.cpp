@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "observe/explain.h"
+#include "observe/fit_table.h"
 #include "observe/report/markup.h"
 #include "observe/report/sections.h"
 
@@ -73,7 +74,41 @@ std::string launches_html(const History& history) {
   return element("table", rows);
 }
 
+std::string preformatted(std::string_view text) {
+  std::string lines;
+  for (size_t begin = 0, end = 0; (end = text.find('\n', begin)) != std::string::npos; begin = end + 1)
+    lines += html_text(text.substr(begin, end - begin)) + "\n";
+  return element("pre", lines);
+}
+
+std::string fits_html(std::span<const Fit> fits) {
+  std::string rows;
+  for (const FitRow& row : rows_of(fits)) {
+    std::string cells;
+    for (const std::string& cell : row) cells += element(rows.empty() ? "th" : "td", html_text(cell));
+    rows += element("tr", cells) + "\n";
+  }
+  std::string html = element("div", element("table", rows), "wide");
+  for (const Fit& fit : fits) {
+    if (!fit.fits) html += element("p", count_text(fit.gpus, "GPU") + ": " + html_text(fit.details), "note");
+  }
+  return html;
+}
+
 }  // namespace
+
+std::string plan_page(const std::string& kind, std::span<const Fit> fits, const Observations& chosen) {
+  std::string page = kHead + element("p", "A prediction for " + element("b", html_text(kind)) + ". Nothing has run.");
+  page += section("What fits", "predicted", fits_html(fits));
+  if (!chosen.step) return page + kFoot;
+  const Activity activity(*chosen.step);
+  const std::string basis = "predicted for " + count_text(chosen.cluster.size(), "GPU");
+  page += section("Timeline", basis, timeline_html(chosen, activity));
+  page += section("Memory", basis, memory_html(chosen, activity));
+  page += section("Plan by module", basis, modules_html(chosen, activity));
+  page += section("Traffic", basis, traffic_html(chosen));
+  return page + section("Why this plan", basis, preformatted(explain(*chosen.step->plan, chosen.cluster))) + kFoot;
+}
 
 std::string report_page(const Observations& seen) {
   const Cluster& cluster = seen.cluster;
@@ -92,8 +127,7 @@ std::string report_page(const Observations& seen) {
   const bool trains = std::ranges::any_of(plan.program.nodes, [](const Node& node) { return node.origin.backward; });
   const std::string last = trains ? "the last training graph" : "the last graph";
 
-  const std::string explained = explain(plan, cluster);
-  page += element("p", pool + ". " + element("b", html_text(explained.substr(0, explained.find('\n')))));
+  page += element("p", pool + ". " + element("b", "Strategy: " + html_text(strategy_text(plan, cluster))));
   std::string figures = figure(count_text(history.steps), "training steps");
   if (history.steps > 0)
     figures +=
@@ -111,10 +145,7 @@ std::string report_page(const Observations& seen) {
   page += section("Traffic", "counted in " + last, traffic_html(seen));
   page += section("Devices", whole, devices_html(seen));
   page += section("Launches", "counted over the whole run", launches_html(history));
-  std::string lines;
-  for (size_t begin = 0, end = 0; (end = explained.find('\n', begin)) != std::string::npos; begin = end + 1)
-    lines += html_text(std::string_view(explained).substr(begin, end - begin)) + "\n";
-  page += section("Why this plan", "predicted", element("pre", lines));
+  page += section("Why this plan", "predicted", preformatted(explain(plan, cluster)));
   return page + kFoot;
 }
 

@@ -11,7 +11,7 @@ namespace tutti {
 namespace {
 
 constexpr size_t kMostModuleRows = 32;
-constexpr size_t kMostPlaces = 2;
+constexpr size_t kMostPlacesInRow = 2;
 /// Above this, the traffic is a list of the busiest links.
 constexpr int kLargestMatrix = 8;
 constexpr size_t kMostLinks = 16;
@@ -35,8 +35,8 @@ std::pair<std::string, int64_t> places_of(std::span<const Activity::Module> modu
   std::vector<std::pair<std::string, int64_t>> places(bytes_at.begin(), bytes_at.end());
   std::ranges::stable_sort(places, std::greater(), [](const auto& place) { return place.second; });
   std::string text = places.front().first;
-  for (size_t i = 1; i < std::min(places.size(), kMostPlaces); ++i) text += "; some " + places[i].first;
-  return {html_text(text + (places.size() > kMostPlaces ? "; some elsewhere" : "")), total};
+  for (size_t i = 1; i < std::min(places.size(), kMostPlacesInRow); ++i) text += "; some " + places[i].first;
+  return {html_text(text + (places.size() > kMostPlacesInRow ? "; some elsewhere" : "")), total};
 }
 
 std::string devices_text(const std::set<int>& devices, const Cluster& cluster) {

@@ -325,7 +325,7 @@ Profile profile(const Problem& problem, const Plan& plan) {
   for (int device = 0; device < cluster.size(); ++device)
     forecast.devices[device] = Forecast::Device(forecast.devices[plan.groups.leader_of(device)]);
   if (receives_ahead(plan, cluster)) add_messages(cluster, plan, forecast);
-  return {std::move(forecast), memory.buffers(), std::move(seconds)};
+  return {std::move(forecast), memory.buffers(), std::move(seconds), timeline.ends()};
 }
 
 }  // namespace tutti

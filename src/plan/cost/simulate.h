@@ -11,6 +11,8 @@ struct Profile {
   std::vector<ValueId> buffers{};
   /// For each node, how long its device is busy with it.
   std::vector<double> seconds{};
+  /// For each node, when it is done.
+  std::vector<double> ends{};
 };
 
 Profile profile(const Problem& problem, const Plan& plan);

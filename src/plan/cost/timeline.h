@@ -27,6 +27,8 @@ class Timeline {
   double add(int n, double bytes);
 
   double seconds() const { return end_; }
+  /// When each node is done.
+  const std::vector<double>& ends() const { return finished_; }
 
  private:
   /// One end of some links. Copies that overlap share it, and are slowed by nothing at their other ends.

@@ -18,7 +18,7 @@ bool generates_for(const Cluster& cluster, const Node& node) {
 }
 
 /// The name of the argument to guard, and how many values it may have. Null if the node needs no guard of its own.
-std::pair<const char*, int64_t> indices_of(const Graph& program, const Node& node) {
+std::pair<const char*, int64_t> indexing_of(const Graph& program, const Node& node) {
   const auto shape_of = [&](const char* name) -> const Shape& {
     return program.values[node.inputs[std::get<Operand>(*node.find(name)).index]].shape;
   };
@@ -43,7 +43,7 @@ bool is_repeatable(const Node& node) {
 void add_guards(Graph& program, const Cluster& cluster) {
   for (Node& node : std::exchange(program.nodes, {})) {
     const auto [name, size] =
-        generates_for(cluster, node) ? indices_of(program, node) : std::pair<const char*, int64_t>();
+        generates_for(cluster, node) ? indexing_of(program, node) : std::pair<const char*, int64_t>();
     if (size > 0) {
       ValueId& indices = node.inputs[std::get<Operand>(*node.find(name)).index];
       Type type = program.values[indices];

@@ -18,15 +18,15 @@ constexpr double kMostWritten = 0.25;
 /// What a bad index is called, and whether one may count from the end.
 enum class Indices : uint8_t { kSlices, kElements, kFromEitherEnd, kAdvanced };
 
-struct Kind {
+struct WriteKind {
   std::string_view op;
   Indices indices;
   bool writes;
 };
 
-const Kind* kind_of(const Node& node) {
+const WriteKind* kind_of(const Node& node) {
   using enum Indices;
-  static constexpr auto kKinds = std::to_array<Kind>({
+  static constexpr auto kKinds = std::to_array<WriteKind>({
       {"aten::embedding", kSlices, false},
       {"aten::index_select", kSlices, false},
       {"aten::gather", kElements, false},
@@ -42,12 +42,12 @@ const Kind* kind_of(const Node& node) {
       {"aten::index_put", kAdvanced, true},
       {"aten::_index_put_impl", kAdvanced, true},
   });
-  const auto* found = std::ranges::find(kKinds, node.op.name(), &Kind::op);
+  const auto* found = std::ranges::find(kKinds, node.op.name(), &WriteKind::op);
   return node.work == Work::kMemoryBound && found != kKinds.end() ? found : nullptr;
 }
 
 bool is_worth_it(const Graph& program, const Node& node) {
-  const Kind* kind = kind_of(node);
+  const WriteKind* kind = kind_of(node);
   if (kind == nullptr || !kind->writes) return false;
   const Type& table = program.values[node.inputs.front()];
   return table.bytes() >= kLeastTableBytes && node.flops <= kMostWritten * static_cast<double>(table.numel());
@@ -81,7 +81,7 @@ std::vector<std::pair<int, int64_t>> indices_of(const Graph& program, const Node
 
 void add_guards(Graph& program) {
   for (Node& node : std::exchange(program.nodes, {})) {
-    const Kind* kind = kind_of(node);
+    const WriteKind* kind = kind_of(node);
     const auto indices = kind != nullptr ? indices_of(program, node) : std::vector<std::pair<int, int64_t>>();
     for (const auto& [operand, dim] : indices) {
       Type type = program.values[node.inputs[operand]];
@@ -137,7 +137,7 @@ std::vector<int> turns_of(const Graph& program) {
 }  // namespace
 
 bool writes_in_place(const Node& node) {
-  const Kind* kind = node.find("guarded") != nullptr ? kind_of(node) : nullptr;
+  const WriteKind* kind = node.find("guarded") != nullptr ? kind_of(node) : nullptr;
   return kind != nullptr && kind->writes;
 }
 

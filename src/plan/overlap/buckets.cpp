@@ -17,7 +17,7 @@ constexpr double kQuickSeconds = 5e-4;
 /// Fractions of the smallest device's memory.
 constexpr int64_t kBucketFraction = 256;
 constexpr int64_t kMinimalBucketFraction = 1024;
-constexpr int64_t kInFlightFraction = 16;
+constexpr int64_t kBucketsInFlightFraction = 16;
 constexpr int64_t kReshardingInFlightFraction = 64;
 
 }  // namespace
@@ -28,7 +28,7 @@ BucketRules::BucketRules(const spmd::Program& program, ShardTable& table, const 
   largest_ = std::min(kLargestBucket, least / (memory.overlaps_copies() ? kBucketFraction : kMinimalBucketFraction));
   quick_bytes_ =
       static_cast<int64_t>(kQuickSeconds * problem.cluster.link(0, problem.cluster.size() - 1).bytes_per_second);
-  bytes_in_flight_ = least / (memory.reshards_after_forward() ? kReshardingInFlightFraction : kInFlightFraction);
+  bytes_in_flight_ = least / (memory.reshards_after_forward() ? kReshardingInFlightFraction : kBucketsInFlightFraction);
   for (const spmd::Instruction& instruction : program.instructions) {
     if (const std::optional<Key> key = key_of(instruction)) totals_[*key] += bytes_of(instruction);
   }

@@ -10,7 +10,7 @@ namespace {
 // Costs are in units of one floating-point operation. They only rank regions: the simulator judges the plans.
 constexpr double kByteCost = 2;
 /// What it takes to wake a second device and hear back from it.
-constexpr double kWorthSplitting = 2e6;
+constexpr double kWorkWorthSplitting = 2e6;
 constexpr int64_t kWorthSharding = 4096;
 /// Statistics of a batch that are smaller than this are not sharded among accelerators.
 constexpr int64_t kLeastShardedStatistics = 1 << 16;
@@ -117,7 +117,7 @@ class Splitter {
       const Worth worth = worth_of(region);
       // The best is always taken: it is for the search to say whether splitting pays at all.
       const bool minor =
-          any_ && !forced() && worth.saved - worth.reducing < kWorthSplitting &&
+          any_ && !forced() && worth.saved - worth.reducing < kWorkWorthSplitting &&
           std::ranges::none_of(region.values, std::bind_front(&Splitter::is_oversized_input, this), &Seed::value);
       if (!worth.may_be_batch() || minor) continue;
       commit(striped(region).value_or(region),

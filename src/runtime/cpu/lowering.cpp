@@ -71,7 +71,7 @@ Kernel fused_kernel(const Fusion& fusion, const Type& type) {
   };
 }
 
-bool product(const Call& call) {
+bool matmul(const Call& call) {
   const bool is_biased = call.has("mat1");
   const auto is_one = [&](const char* name) { return call.scalar(name).value_or(1).equal(1); };
   return is_one("alpha") && is_one("beta") &&
@@ -163,9 +163,9 @@ bool batch_norm_backward(const Call& call) {
 
 Shortcut shortcut_for(const Graph& program, const Node& node) {
   static constexpr auto kShortcuts = std::to_array<std::pair<std::string_view, Shortcut>>({
-      {"aten::mm", product},
-      {"aten::addmm", product},
-      {"aten::bmm", product},
+      {"aten::mm", matmul},
+      {"aten::addmm", matmul},
+      {"aten::bmm", matmul},
       {"aten::convolution", convolution},
       {"aten::convolution_backward", convolution_backward},
       {"aten::native_batch_norm_backward", batch_norm_backward},

@@ -1,14 +1,18 @@
 #include "runtime/exec/binding.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "distributed/transport/process_group.h"
+#include "observe/long_wait.h"
 #include "runtime/data.h"
 #include "runtime/exec/division.h"
 #include "runtime/exec/state_mover.h"
 
 namespace tutti {
 namespace {
+
+constexpr const char* kMovingState = "moving tensors to their devices";
 
 Failure passed_on(const Failure& failure) {
   if (failure.is_old) return failure;
@@ -60,12 +64,14 @@ void bind_where(RunState& run, bool on_host) {
   }
 }
 
-/// What has no room to go straight to its devices waits on the host until all else has moved.
-void move_misplaced(RunState& run) {
+/// What has no room to go straight to its devices waits on the host until all else has moved. If anything is misplaced,
+/// `shown` is begun, since what is on the host has yet to be bound.
+void move_misplaced(RunState& run, std::optional<LongWait>& shown) {
   std::vector<size_t> left;
   for (size_t i = 0; i < run.launch.inputs.size(); ++i) {
     const Sharding& to = run.whole_plan().input_shardings[i];
     if (run.launch.inputs[i].buffer->is_at(to, *run.hardware)) continue;
+    if (!shown) shown.emplace(kMovingState);
     if (run.launch.inputs[i].buffer->sharding_on(*run.hardware).axes != to.axes) {
       left.push_back(i);
     } else if (to.offloaded) {
@@ -109,6 +115,7 @@ void load_input(RunState& run, const wire::Recipe& recipe, size_t part) {
 void make_moves(RunState& run) {
   for (const auto& [buffer, to] : std::exchange(run.launch.moves, {})) {
     try {
+      const LongWait shown(kMovingState);
       run.progress.note_moving(buffer);
       if (buffer->ready() && !buffer->snapshot().tensors.empty()) buffer->parts(to, run.hardware, false);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next run that reads it tries again
@@ -136,7 +143,8 @@ void bind_inputs(RunState& run, c10::function_ref<void(int)> run_node) {
   if (run.whole->division) run.remote_inputs.resize(run.launch.inputs.size());
   bind_where(run, true);
   for (const int node : run.plan().host_nodes) run_node(node);
-  if (!run.cluster().shared_memory) move_misplaced(run);
+  std::optional<LongWait> shown;
+  if (!run.cluster().shared_memory) move_misplaced(run, shown);
   bind_where(run, false);
   run.progress.note_moving(nullptr);
 }

@@ -170,8 +170,14 @@ void DistributedBuffer::set(Parts parts) {
   ready_.store(true, std::memory_order_release);
 }
 
+void DistributedBuffer::set_blank() {
+  is_blank_ = true;
+  set({});
+}
+
 void DistributedBuffer::fail(FailureRef failure) {
   const std::scoped_lock lock(mutex_);
+  is_blank_ = false;
   failure_ = std::move(failure);
   is_troubled_ = true;
   parts_ = {};
@@ -233,6 +239,7 @@ Sharding DistributedBuffer::sharding_on(const Hardware& hardware) const {
 }
 
 Parts DistributedBuffer::snapshot() const {
+  if (is_blank_) return {.tensors = {zeros_of(*type_)}};
   fill();
   const std::scoped_lock lock(mutex_);
   if (failure_) failure_->raise("this tensor was never computed, because ");

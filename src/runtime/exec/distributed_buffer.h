@@ -69,6 +69,9 @@ class DistributedBuffer {
   /// Each of these makes it ready.
   void set(Parts parts);
   void fail(FailureRef failure);
+  /// For a pool that computes nothing: it takes no memory, and reads as zeros on the host.
+  void set_blank();
+  bool is_blank() const { return is_blank_; }
 
   /// What its contents are still waiting for. `mark_computed` says that all of that has been passed, and is called once
   /// for `set` and once for each `relocate`.
@@ -137,6 +140,7 @@ class DistributedBuffer {
   std::atomic<bool> ready_ = false;
   /// It has failed or been made stale. Most never are, and this saves asking under the lock.
   std::atomic<bool> is_troubled_ = false;
+  std::atomic<bool> is_blank_ = false;
   mutable std::mutex mutex_;
   /// Until it is ready, its sharding has no shards.
   Parts parts_{.sharding = {{Placement{.shards = {}}, Placement{.shards = {}}}}};

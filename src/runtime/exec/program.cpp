@@ -59,6 +59,23 @@ void Launch::note_applied() const {
   }
 }
 
+/// An activation may be a leaf too, as under checkpointing. But no step updates one, and the script seldom keeps it.
+std::vector<StepRecord::Parameter> Launch::weights() const {
+  const std::vector<Problem::Input>& planned = request->problem.inputs;
+  const bool updates = std::ranges::any_of(planned, &Problem::Input::updated);
+  std::vector<StepRecord::Parameter> found;
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    const Input& input = inputs[i];
+    const bool is_leaf = input.parameter != nullptr;
+    if (!is_leaf && (input.storage == nullptr || input.donated)) continue;
+    found.push_back({.input = i,
+                     .type = input.buffer->type(),
+                     .storage = is_leaf ? input.parameter : input.storage,
+                     .is_trained = is_leaf && (updates ? planned[i].updated : !input.donated)});
+  }
+  return found;
+}
+
 bool runs_overlap(const Cluster& cluster) {
   return cluster.ranks() == 1 && std::ranges::any_of(cluster.devices, &Cluster::Device::accelerator);
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ir/key.h"
+#include "observe/step_record.h"
 #include "plan/plan.h"
 #include "runtime/exec/distributed_buffer.h"
 #include "runtime/kernel.h"
@@ -116,6 +117,8 @@ struct Launch {
   void tell_all(const NoticeRef& notice) const;
   /// Marks the steps that have changed something and have not been dropped.
   void note_applied() const;
+  /// The inputs that are weights, or may be frozen ones.
+  std::vector<StepRecord::Parameter> weights() const;
 
   std::vector<Input> inputs;
   std::vector<Output> outputs;

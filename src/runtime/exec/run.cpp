@@ -167,21 +167,6 @@ Launch Run::give_back() {
   return take_launch();
 }
 
-/// An activation may be a leaf too, as under checkpointing. But no step updates one, and the script seldom keeps it.
-void Run::note_weights() {
-  const std::vector<Problem::Input>& inputs = launch().request->problem.inputs;
-  const bool updates = std::ranges::any_of(inputs, &Problem::Input::updated);
-  for (int i = 0; i < std::ssize(launch().inputs); ++i) {
-    const Launch::Input& input = launch().inputs[i];
-    const bool is_leaf = input.parameter != nullptr;
-    if (!is_leaf && (input.storage == nullptr || input.donated)) continue;
-    state_.record.parameters.push_back({.input = i,
-                                        .type = input.buffer->type(),
-                                        .storage = is_leaf ? input.parameter : input.storage,
-                                        .is_trained = is_leaf && (updates ? inputs[i].updated : !input.donated)});
-  }
-}
-
 /// Each has no tensors unless all were computed.
 std::vector<Parts> Run::take_outputs() {
   const Plan& plan = state_.plan();
@@ -204,7 +189,7 @@ std::vector<Parts> Run::take_outputs() {
   }
   state_.remote_inputs.clear();
   state_.remote_outputs.clear();
-  note_weights();
+  state_.record.parameters = launch().weights();
   state_.values.clear();
   return outputs;
 }
@@ -303,17 +288,22 @@ void Run::count(Stats& stats) const {
 
 TimedRecord Run::record() && {
   state_.record.plan = {state_.program, &state_.plan()};
-  return {std::move(state_.record), state_.faults.has_lost_device() ? nullptr : state_.timer,
-          state_.seconds_at(bound_at_), program().division ? state_.whole : nullptr, state_.requested_at};
+  return {std::move(state_.record),     state_.faults.has_lost_device() ? nullptr : state_.timer,
+          state_.seconds_at(bound_at_), program().division ? state_.whole : nullptr,
+          state_.requested_at,          state_.submitted_at};
 }
 
-StepRecord TimedRecord::complete(const Hardware& hardware) && {
-  const Cluster& cluster = hardware.cluster();
+void TimedRecord::read_timer(const Cluster& cluster) {
   try {
     for (int device = 0; timer && device < cluster.size(); ++device)
       timer->fill(device, *record.plan, cluster, record.spans);
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed since has lost its times
   }
+}
+
+StepRecord TimedRecord::complete(const Hardware& hardware) && {
+  const Cluster& cluster = hardware.cluster();
+  read_timer(cluster);
   if (divided) {
     record.plan = {divided, &divided->plan};
     record.spans =

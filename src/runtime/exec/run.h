@@ -24,7 +24,11 @@ struct TimedRecord {
   /// Null unless other machines had a part in it, which they were asked for at that time.
   std::shared_ptr<const Program> divided{};
   double requested_at = 0;
+  /// The timer counts from here.
+  Progress::Clock::time_point submitted_at{};
 
+  /// Gives the nodes of this machine's accelerators their spans, by the timer's count.
+  void read_timer(const Cluster& cluster);
   StepRecord complete(const Hardware& hardware) &&;
 };
 
@@ -110,7 +114,6 @@ class Run {
   void bind();
   void follow_choice();
   void read_clock(int device);
-  void note_weights();
   std::vector<Parts> take_outputs();
 
   RunState state_;

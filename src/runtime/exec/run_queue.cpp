@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "observe/journal.h"
+#include "runtime/exec/profiled_runs.h"
 #include "runtime/exec/waiting.h"
 #include "runtime/tensors.h"
 
@@ -175,9 +176,11 @@ void RunQueue::retire(Run& run, std::unique_lock<std::mutex>& lock) {
     rank_in_stats = rank;
     stats.strategy = name_of(run.program().plan.strategy);
   }
+  TimedRecord record = std::move(run).record();
+  if (ProfiledRuns& profiled = ProfiledRuns::get(); profiled.is_on()) profiled.add(record, hardware);
   if (rank >= rank_of_last_step_) {
     rank_of_last_step_ = rank;
-    last_step = std::move(run).record();
+    last_step = std::move(record);
   }
 }
 

@@ -5,9 +5,11 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "codegen/source.h"
 #include "devices/message.h"
+#include "observe/long_wait.h"
 #include "runtime/host.h"
 #include "tutti/error.h"
 
@@ -47,7 +49,9 @@ const KernelCompiler::Module* module_for(const Device& device, Kernels kernels, 
   const std::string source = codegen::source_of(name, loop, variant, codegen::RowLayout(loop, variant));
   Loaded& loaded = entry_for(device, source);
   const std::scoped_lock lock(loaded.mutex);
+  std::optional<LongWait> shown;
   if (!std::exchange(loaded.is_tried, true)) {
+    shown.emplace("compiling kernels");
     try {
       loaded.module = device.compiler()->load(name, source, device.place());
     } catch (const std::exception& error) {
