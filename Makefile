@@ -40,7 +40,7 @@ dry = $(1) tests/drycuda/run.py $(2) || [ $$? = 77 ]
 .PHONY: library setup build test test-cpp test-python test-sanitize test-ops test-programs test-models
 .PHONY: test-races test-faults test-pools test-packaging test-gpu lint format demo bench bench-planner clean help
 .PHONY: test-meshes test-nodes test-scripts fuzz test-dry test-versions test-oldest test-newest bench-counts bench-large
-.PHONY: wheel test-browser bench-controller bench-fitting bench-language test-cases
+.PHONY: wheel test-docs test-browser bench-controller bench-fitting bench-language test-cases
 .NOTPARALLEL:
 
 library: build/build.ninja $(LINKED)
@@ -51,13 +51,16 @@ setup: $(TOOLS) library ## create .venv and build the library, so that .venv/bin
 build: $(TOOLS) build/build.ninja $(LINKED) ## also build the C++ tests and examples, or only TARGETS="plain_tests ..."
 	$(call compile,build,$(TARGETS))
 
-test: test-cpp test-python test-dry ## run the C++ and the Python tests, and the dry run of CUDA
+test: test-cpp test-python test-docs test-dry ## run the C++ and the Python tests, the manual's code, and the dry run of CUDA
 
 test-cpp: build
 	$(BIN)/ctest --test-dir build --output-on-failure --no-tests=error
 
 test-python: build
 	$(BIN)/python -m pytest $(ARGS)
+
+test-docs: build ## run the code blocks of the README and the manual
+	$(BIN)/python -m pytest tests/docs $(DOCS_ARGS)
 
 test-dry: setup ## count what steps ask of CUDA, beside stock PyTorch; needs no GPU
 	$(call dry,$(BIN)/python,-m pytest tests/drycuda $(DRY_ARGS))
@@ -116,11 +119,11 @@ test-pools: setup ## run the parity tests under each strategy on CPU and sim poo
 test-gpu: ## check and time tutti on the GPUs, without a network; ARGS="--package WHEEL" skips the build
 	$(PYTHON) tools/test_gpu.py $(ARGS)
 
-wheel: $(TOOLS) ## build the wheel for every supported PyTorch into dist; PYTHONS="python3.12 ..." adds interpreters
-	$(BIN)/python tools/build_wheel.py --jobs $(JOBS) --pythons $(PYTHONS) $(ARGS)
+wheel: $(TOOLS) ## build one wheel, into dist, for every supported PyTorch and every Python that is installed
+	$(BIN)/python tools/build_wheel.py --jobs $(JOBS) $(WHEEL_ARGS)
 
-test-packaging: $(TOOLS) ## install that wheel, and the last commit from git, and use each from Python and CMake
-	PYTHONS="$(PYTHONS)" $(BIN)/python -m pytest tests/packaging $(ARGS)
+test-packaging: wheel ## install that wheel, and the last commit from git, and use each from Python and CMake
+	$(BIN)/python -m pytest tests/packaging $(ARGS)
 
 test-browser: setup ## open the report in Chromium, which must be installed, and the traces in Perfetto's trace processor
 	$(INSTALL) --quiet -r tests/browser/requirements.txt
@@ -186,13 +189,14 @@ $(BIN)/pip:
 	  { echo "tutti needs Python 3.10 or later. Name one with: make PYTHON=/path/to/python"; exit 1; }
 	$(PYTHON) -m venv .venv
 
-# Python compiles the few modules that are imported, which is far quicker than compiling all.
 $(ENVIRONMENT): requirements.txt | $(BIN)/pip
 	$(INSTALL) -r $<
 	@touch $@
 
+# The tests start Python hundreds of times, so only they are worth compiling all its modules. A few do not compile.
 $(TOOLS): requirements-dev.txt $(ENVIRONMENT)
 	$(INSTALL) -r $<
+	@$(BIN)/python -m compileall -qq -j $(JOBS) .venv/lib || true
 	@touch $@
 
 $(LINKED): tools/link_checkout.py $(ENVIRONMENT)

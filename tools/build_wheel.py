@@ -17,6 +17,12 @@ BIN = Path(sys.executable).parent
 OLDEST_MINOR = 11
 # Each installation of PyTorch brings these.
 FROM_PYTORCH = ["libtorch*", "libc10*", "libgomp*", "libtutti*"]
+# It prints nothing for an interpreter that lacks its headers or the GIL.
+PRINT_TAG = """
+import os, sys, sysconfig
+if os.path.exists(sysconfig.get_path("include") + "/Python.h") and not sysconfig.get_config_var("Py_GIL_DISABLED"):
+    print(end="cp%d%d" % sys.version_info[:2])
+"""
 
 
 def run(*command: object, **variables: str) -> str:
@@ -33,6 +39,17 @@ def supported_versions() -> list[str]:
     """From the oldest up to the one that the project is developed with."""
     major, newest = metadata.version("torch").split(".")[:2]
     return [f"{major}.{minor}" for minor in range(OLDEST_MINOR, int(newest) + 1)]
+
+
+def find_pythons() -> dict[str, str]:
+    """This interpreter, and one of each other version from 3.10 that is on the path, in pyenv or in a manylinux image."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    folders = [*map(Path, os.get_exec_path()), *pyenv.glob("versions/*/bin"), *Path("/opt/python").glob("cp*/bin")]
+    found: dict[str, str] = {}
+    for python in [sys.executable, *(path for folder in folders for path in sorted(folder.glob("python3.1[0-9]")))]:
+        if tag := subprocess.run([python, "-c", PRINT_TAG], capture_output=True, text=True, check=False).stdout:
+            found.setdefault(tag, str(python))
+    return found
 
 
 def fetch_torch(version: str) -> str:
@@ -60,12 +77,11 @@ def install_libraries(version: str, pythons: list[str], package: Path, jobs: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch", nargs="+", default=supported_versions(), metavar="VERSION", help="such as 2.11")
-    parser.add_argument("--pythons", nargs="*", default=[], metavar="PYTHON", help="interpreters beside this one")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--output", type=Path, default=ROOT / "dist")
     args = parser.parse_args()
-    tag = "import sys; print(end='cp%d%d' % sys.version_info[:2])"
-    tags = sorted({run(python, "-c", tag) for python in [sys.executable, *args.pythons]})
+    pythons = find_pythons()
+    print(f"building for Python {', '.join(sorted(pythons))}", flush=True)
 
     stage = WORK / "stage"
     shutil.rmtree(stage, ignore_errors=True)
@@ -75,11 +91,18 @@ def main() -> None:
     (unpacked,) = (stage / "unpacked").iterdir()
     for version in args.torch:
         print(f"building for PyTorch {version}", flush=True)
-        install_libraries(version, args.pythons, unpacked / "tutti", args.jobs)
+        install_libraries(version, list(pythons.values()), unpacked / "tutti", args.jobs)
 
     (stage / "packed").mkdir()
     run("wheel", "pack", "--dest-dir", stage / "packed", unpacked)
-    retagged = ["--python-tag", ".".join(tags), "--abi-tag", "none", "--platform-tag", f"linux_{os.uname().machine}"]
+    retagged = [
+        "--python-tag",
+        ".".join(sorted(pythons)),
+        "--abi-tag",
+        "none",
+        "--platform-tag",
+        f"linux_{os.uname().machine}",
+    ]
     run("wheel", "tags", "--remove", *retagged, *stage.glob("packed/*.whl"))
     excluded = [f"--exclude={pattern}" for pattern in FROM_PYTORCH]
     run("auditwheel", "repair", *excluded, "--wheel-dir", stage / "repaired", *stage.glob("packed/*.whl"))

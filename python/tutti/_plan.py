@@ -5,16 +5,13 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import TypedDict
 
-import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import _C
+from . import _C, _unsaved
 from ._errors import Error
-from ._imports import when_imported
 from ._paths import as_path
 from ._reporting import remembering_names
 from ._script import run_as_main
@@ -43,7 +40,7 @@ def plan_with_table(
             "tutti: plan() takes a function, a kind of GPU such as 'h100', and numbers of GPUs, not "
             f"{step!r}, {assume!r} and {gpus!r}."
         )
-    with remembering_names():
+    with remembering_names(), _unsaved.guarded():
         return _C.plan(step, assume, counts, None if report is None else as_path(report, "plan"))
 
 
@@ -60,8 +57,8 @@ def plan(
     ``memory`` takes the place of the GPU's own.
 
     Args:
-        step: makes its model and trains it for one step. What it reads of the model's results is zero, and its tensors
-            are of no use afterwards.
+        step: makes its model and trains it for one step. What it reads of the model's results is zero, and whatever
+            it sends to tutti loses its values, so do not give it a model that you still need.
         assume: ``"h100"``, ``"a100"``, ``"rtx4090"`` or ``"t4"``.
         gpus: how many of them, or several such numbers.
         report: where to write an HTML page, with the details for the fewest GPUs that will do.
@@ -106,24 +103,12 @@ def _ending_after_first_step() -> Iterator[None]:
                 raise
 
 
-def _keep_checkpoints() -> None:
-    """A script that saves before its first step would write zeros over a real checkpoint."""
-
-    def skip(*_: object, **__: object) -> None:
-        print("tutti plan: a checkpoint was not saved, since nothing is computed.", file=sys.stderr)
-
-    def adapt_safetensors(module: ModuleType) -> None:
-        vars(module)["save_file"] = skip
-
-    torch.save = torch.serialization.save = skip
-    when_imported("safetensors.torch", adapt_safetensors)
-
-
 def first_step_of(argv: list[str], *, is_module: bool) -> Callable[[], None]:
     """The script's prints go to the standard error stream, which leaves the other to the answer."""
 
     def step() -> None:
-        _keep_checkpoints()
+        # The script's exit handlers may save too.
+        _unsaved.guard()
         with _ending_after_first_step(), contextlib.redirect_stdout(sys.stderr):
             run_as_main(argv, is_module=is_module)
 

@@ -1,87 +1,121 @@
-"""tutti as a user gets it: from a wheel and from a git URL, used from Python and from CMake outside the checkout.
+"""tutti as a user gets it: from the wheel in dist/, and from a git URL, which builds what is committed.
 
-Both build what is committed. The environments borrow this interpreter's PyTorch and build tools rather than fetch them.
+The commands and the C++ project are those of the manual.
 """
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
-import sysconfig
-import venv
-from pathlib import Path
 
 import pytest
+from environments import Environment
 
-ROOT = Path(__file__).parents[2]
-PIP = ["python", "-m", "pip", "--disable-pip-version-check"]
-OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
+from build_wheel import fetch_torch, find_pythons, supported_versions
+from manual import ROOT, blocks_of, shows
 
-
-class Environment:
-    def __init__(self, folder):
-        venv.create(folder / "venv", symlinks=True)
-        self.folder, self.bin = folder, folder / "venv/bin"
-        site = Path(sysconfig.get_path("purelib", vars={"base": folder / "venv"}))
-        # A folder that a .pth file names is searched, but its own .pth files, such as the checkout's link, are not.
-        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
-        self.package = site / "tutti"
-        self.variables = {
-            name: value for name, value in os.environ.items() if not name.startswith(("TUTTI_", "PYTHON", "MYPY"))
-        }
-        self.variables["PATH"] = os.pathsep.join([str(self.bin), str(Path(sys.executable).parent), os.environ["PATH"]])
-
-    def run(self, *command, **variables):
-        result = subprocess.run(
-            [*map(str, command)],
-            cwd=self.folder,
-            env=self.variables | variables,
-            capture_output=True,
-            text=True,
-            timeout=3600,
-        )
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
-
-    def build(self, *arguments):
-        """pip clones into a new folder each time. With paths relative to that, ccache serves the second build."""
-        launcher = self.folder / "launcher"
-        launcher.write_text('#!/bin/sh\nCCACHE_BASEDIR="${PWD%/*}" CCACHE_NOHASHDIR=1 exec ccache "$@"\n')
-        launcher.chmod(0o755)
-        cached = [f"-Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER={launcher}"] if shutil.which("ccache") else []
-        self.run(*PIP, *arguments, *OFFLINE, "-Cbuild-dir=build", *cached, f"git+{ROOT.as_uri()}")
+VERSIONS = supported_versions()
+PYTHONS = find_pythons()
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def installed(request, tmp_path_factory):
-    environment = Environment(tmp_path_factory.mktemp(request.param))
-    if request.param == "wheel":
-        environment.build("wheel", "--wheel-dir", "dist")
-        environment.run(*PIP, "install", *OFFLINE, *environment.folder.glob("dist/torch_tutti-*.whl"))
-    else:
-        environment.build("install")
-    assert environment.run("python", "-c", "import tutti; print(*tutti.__path__)").strip() == str(environment.package)
-    return environment
+def packaging_blocks(page):
+    return [block.code for block in blocks_of(page) if block.how == "packaging"]
+
+
+(FROM_CHECKOUT,) = packaging_blocks("README.md")
+(FROM_WHEEL,) = packaging_blocks("docs/install.md")
+PROGRAM, PROJECT, BUILD_AND_RUN, ITS_OUTPUT = packaging_blocks("docs/cpp.md")
 
 
 def losses(output):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
+def assert_trains(environment, kind, **variables):
+    example = shutil.copy(ROOT / "examples/encoder_decoder.py", environment.folder)
+    expected = losses(environment.run("python", example, "cpu", "--steps", 5, **variables))
+    command = ["tutti", "run", "--report", "report.html", example, "--steps", 5]
+    assert len(expected) == 2
+    assert losses(environment.run(*command, TUTTI_DEVICES=f"2x{kind}", **variables)) == pytest.approx(
+        expected, rel=1e-3
+    )
+    assert f"on {kind}:1" in (environment.folder / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("tag", sorted(PYTHONS)[-2:])
+@pytest.mark.parametrize("version", [VERSIONS[0], VERSIONS[-1]])
+def test_the_wheel_trains_in_a_new_environment_without_a_compiler(version, tag, tmp_path):
+    environment = Environment(tmp_path, PYTHONS[tag])
+    try:
+        environment.run("pip", "install", "--no-compile", f"torch=={version}.*", "numpy")
+        environment.link_wheel()
+        print(
+            f"{tag}, PyTorch {version}: installed in",
+            environment.shell(f"TIMEFORMAT=%Rs; exec 2>&1; time {FROM_WHEEL}")[-8:],
+        )
+        assert_trains(environment, "cpu")
+    finally:
+        shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("wheel")).borrow()
+    environment.link_wheel()
+    environment.shell(FROM_WHEEL)
+    return environment
+
+
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("git")).borrow()
+    environment.shell(FROM_CHECKOUT.replace(" .\n", f" git+{ROOT.as_uri()}\n"))
+    return environment
+
+
+@pytest.fixture(params=["from_wheel", "from_git"])
+def installed(request):
+    environment = request.getfixturevalue(request.param)
+    assert environment.run("python", "-c", "import tutti; print(tutti.__path__[0])").strip() == str(environment.package)
+    return environment
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_each_version_of_pytorch_gets_its_own_libraries(from_wheel, version):
+    assert_trains(from_wheel, "sim", PYTHONPATH=fetch_torch(version))
+    program = "import ctypes, tutti; print(ctypes.CDLL(tutti.__path__[-1] + '/libtutti_cuda.so')._name)"
+    assert f"_torch_{version.replace('.', '_')}/" in from_wheel.run(
+        "python", "-c", program, PYTHONPATH=fetch_torch(version)
+    )
+
+
+@pytest.mark.parametrize(
+    "version", ["2.10.0", "3.0.0", f"{VERSIONS[-1]}.0.dev20260101", f"{VERSIONS[-1]}.0a0+git1234567"]
+)
+def test_any_other_version_is_told_how_to_build(installed, version):
+    result = installed.attempt("python", "-c", f"import torch; torch.__version__ = '{version}'; import tutti")
+    assert re.search(rf"ImportError: .*{re.escape(version)} is installed\. Build .* pip install", result.stderr)
+
+
+def test_a_pytorch_with_another_interface_gives_no_undefined_symbol(from_wheel):
+    program = f"import torch; torch.__version__ = '{VERSIONS[0]}.0'; import tutti"
+    errors = from_wheel.attempt("python", "-c", program).stderr
+    assert "another C++ interface" in errors and "undefined symbol" not in errors
+
+
+def test_only_the_library_for_cuda_graphs_needs_a_cuda_build(from_wheel):
+    for library in from_wheel.package.glob("_torch_*/*.so"):
+        dynamic = from_wheel.run("readelf", "--dynamic", library).replace(str(library), "")
+        assert ("cuda" in dynamic) == (library.name == "libtutti_cuda.so")
+        assert "libcudart" not in dynamic and str(ROOT) not in dynamic
+
+
 @pytest.mark.parametrize("kind", ["cpu", "sim"])
 def test_an_example_has_the_losses_of_the_cpu(installed, kind):
-    example = shutil.copy(ROOT / "examples/encoder_decoder.py", installed.folder)
-    expected = losses(installed.run("python", example, "cpu", "--steps", 5))
-    command = [installed.bin / "tutti", "run", "--report", f"{kind}.html", example, "--steps", 5]
-    assert len(expected) == 2
-    assert losses(installed.run(*command, TUTTI_DEVICES=f"2x{kind}")) == pytest.approx(expected, rel=1e-3)
-    assert f"on {kind}:1" in (installed.folder / f"{kind}.html").read_text(encoding="utf-8")
+    assert_trains(installed, kind)
 
 
 def test_the_doctor_finds_nothing_wrong(installed):
-    findings = json.loads(installed.run(installed.bin / "tutti", "doctor", "--json", TUTTI_DEVICES="2xsim"))
+    findings = json.loads(installed.run("tutti", "doctor", "--json", TUTTI_DEVICES="2xsim"))
     assert [device["name"] for device in findings["devices"]] == ["sim:0", "sim:1"]
 
 
@@ -93,12 +127,12 @@ def test_the_package_is_typed(installed):
 
 
 def test_a_cmake_project_needs_no_python_to_run(installed):
-    shutil.copytree(Path(__file__).parent / "consumer", installed.folder / "consumer")
-    installed.run("cmake", "-S", "consumer", "-B", "consumer/build", f"-DCMAKE_PREFIX_PATH={installed.package}")
-    installed.run("cmake", "--build", "consumer/build")
-    program = installed.folder / "consumer/build/train"
+    (installed.folder / "train.cpp").write_text(PROGRAM)
+    (installed.folder / "CMakeLists.txt").write_text(PROJECT)
+    assert shows(ITS_OUTPUT, installed.shell(BUILD_AND_RUN, TUTTI_DEVICES="2xcpu"))
+    program = installed.folder / "build/train"
     libraries = installed.run("ldd", program)
-    assert str(installed.package / "libtutti.so") in libraries
+    assert re.search(rf"{re.escape(str(installed.package))}/.*libtutti\.so", libraries)
     assert not re.search(r"libpython|libtorch_python", libraries)
     for kind in ("cpu", "sim"):
         first, _, last = losses(installed.run("env", "-i", f"TUTTI_DEVICES=2x{kind}", program))

@@ -13,11 +13,13 @@ pytestmark = pytest.mark.own_pool
 GIB = 2**30
 # 16 GiB of weights, and 64 GiB with their gradients and Adam's moments.
 LARGE = """
-    import sys, torch
+    import pickle, sys, torch
 
     model = torch.nn.Sequential(*[torch.nn.Linear(16384, 16384, device="cuda") for _ in range(16)])
     adam = torch.optim.Adam(model.parameters(), fused=True)
-    torch.save(model.state_dict(), "kept.pt")
+    torch.save(model.state_dict(), "zeros.pt")
+    torch.save(model[0].bias.cpu(), "kept.pt")
+    torch.save(pickle.loads(pickle.dumps(torch.ones(2))), "data.pt")
     print("the script has begun")
     for step in range(1000):
         try:
@@ -39,6 +41,7 @@ def test_the_command_gives_a_table_and_a_report_and_keeps_checkpoints(python, tm
     assert 64 / 8 <= on_eight < 64 / 4 <= on_four <= 21.5
     assert "the script has begun" in errors and "the script has begun" not in table
     assert (tmp_path / "kept.pt").read_text() == "a real checkpoint"
+    assert not (tmp_path / "zeros.pt").exists() and torch.load(tmp_path / "data.pt").tolist() == [1, 1]
     page = (tmp_path / "plan.html").read_text(encoding="utf-8")
     assert "predicted for 4 GPUs" in page and "<code>15</code>" in page and "measured" not in page
 
@@ -82,11 +85,17 @@ CALLS = """
     def step(extra=0):
         model = seen["model"] = torch.nn.Linear(32768, 32768, bias=False, device="tutti")
         held = torch.ones(extra, device="tutti")
-        mask = (torch.arange(100) % 4 == 0).to("tutti")
+        mask = (torch.arange(100) % 4).float().to("tutti") == 0
         loss = model(torch.ones(100, 32768).to("tutti")[mask]).sum()
         seen["rows"], seen["loss"] = mask.float().sum().item(), loss.item()
         loss.backward()
         torch.optim.SGD(model.parameters()).step()
+
+    def step_that_reads(optimizer, **options):
+        weight = torch.ones(2**28, device="tutti", requires_grad=True)
+        (weight * torch.ones(16, 1, device="tutti")).tanh().tanh().sum().backward()
+        tutti.synchronize()
+        optimizer([weight], **options).step()
 
     def error_of(call):
         try:
@@ -98,6 +107,8 @@ CALLS = """
     (beside,) = tutti.plan(lambda: step(2**28), assume="h100", gpus=1)
     model = seen.pop("model")
     seen |= {"alone": alone, "beside": beside, "resident": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    for name in ("SGD", "Adam"):
+        (seen[name],) = tutti.plan(lambda: step_that_reads(getattr(torch.optim, name), fused=True), assume="h100", gpus=1)
     seen["no step"] = error_of(lambda: tutti.plan(lambda: torch.ones(3, device="tutti"), assume="t4"))
     seen["own error"] = error_of(lambda: tutti.plan(lambda: torch.ones(3, device="tutti").sum().item() / 0, assume="t4"))
     seen["later"] = (torch.ones(3, device="tutti") * 2).tolist(), [each["name"] for each in tutti.stats()["devices"]]
@@ -115,6 +126,8 @@ def test_the_call_computes_only_what_steers_the_script_and_leaves_a_working_proc
     # The weight and its gradient, and then a tensor that the step never reads.
     assert seen["alone"]["peak_bytes"] == pytest.approx(8 * GIB, rel=0.02)
     assert seen["beside"]["peak_bytes"] - seen["alone"]["peak_bytes"] == GIB
+    # The next step has Adam's moments beside its activations, though they are made in a later graph.
+    assert seen["Adam"]["peak_bytes"] - seen["SGD"]["peak_bytes"] == pytest.approx(2 * GIB, rel=0.01)
     assert "no backward pass" in seen["no step"]
     assert "division by zero" in seen["own error"]
     assert seen["later"] == [[2, 2, 2], ["cpu:0", "cpu:1", "cpu:2"]]

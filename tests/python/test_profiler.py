@@ -17,7 +17,7 @@ def training_step():
     optimizer = torch.optim.SGD(model.parameters())
 
     def step():
-        model(torch.randn(64, 32).to("tutti")).sum().backward()
+        model(torch.randn(64, 32).to("tutti")).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 

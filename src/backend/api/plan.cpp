@@ -40,23 +40,50 @@ Cluster assumed_cluster(const AssumedFigures& figures, int count, const Config& 
   return cluster;
 }
 
-StepLog record_step(const std::function<void()>& step, Cluster cluster) {
-  Context& context = Context::get();
-  context.start_imagined(std::move(cluster));
-  Context::Lock lock = context.lock();
-  std::optional<StepLogger> logger(std::in_place);
-  lock.unlock();
-  const auto drop = c10::make_scope_exit([&] {
-    // What an error has left pending must not run on the next pool.
-    Recorder::get().finish_pending("a planned step ends");
-    context.drop_pool();
-    const Context::Lock again = context.lock();
-    logger.reset();
-  });
-  step();
-  Recorder::get().synchronize();
-  const Context::Lock again = context.lock();
-  return logger->take_step();
+/// While it lives, the process's pool is imagined. A script's thread that goes on uploading starts no real one.
+class ImaginedScope {
+ public:
+  explicit ImaginedScope(Cluster cluster) {
+    const Context::Lock lock = context_.start_imagined(std::move(cluster));
+    logger_.emplace();
+  }
+
+  ~ImaginedScope() {
+    if (in_forked_child()) return;
+    try {
+      // What an error has left pending must not run on the next pool.
+      Recorder::get().finish_pending("a planned step ends");
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is an interrupt, after the launch
+    }
+    const Context::Lock lock = context_.lock();
+    context_.drop_pool();
+    logger_.reset();
+  }
+
+  ImaginedScope(const ImaginedScope&) = delete;
+  ImaginedScope& operator=(const ImaginedScope&) = delete;
+
+  StepLog record(const std::function<void()>& step) {
+    step();
+    Recorder::get().synchronize();
+    const Context::Lock lock = context_.lock();
+    return logger_->take_step();
+  }
+
+ private:
+  Context& context_ = Context::get();
+  std::optional<StepLogger> logger_;
+};
+
+/// One recording serves all. It has the most devices, for the script's pins, and the memory of the fewest, by which a
+/// read of the loss decides whether to keep the activations.
+Cluster cluster_to_record_on(const AssumedFigures& figures, std::span<const int> counts) {
+  const Config config = current_config();
+  const auto [fewest, most] = std::ranges::minmax(counts);
+  Cluster cluster = assumed_cluster(figures, most, config);
+  if (config.strategy == Strategy::kSingle) return cluster;
+  for (Cluster::Device& device : cluster.devices) device.memory = device.memory / most * fewest;
+  return cluster;
 }
 
 std::vector<Sizing> size_on_each(const StepLog& log, std::span<const Cluster> clusters, const Config& config) {
@@ -102,12 +129,8 @@ std::vector<Fit> plan(const std::function<void()>& step, const PlanOptions& opti
   if (options.gpus.empty() || std::ranges::min(options.gpus) < 1 || std::ranges::max(options.gpus) > kMaxDevices)
     throw Error("plan() takes numbers of GPUs from 1 to " + std::to_string(kMaxDevices) + ".");
 
-  // One recording serves all. It has the most devices, for the script's pins, and the least memory, by which a read of
-  // the loss decides whether to keep the activations.
-  const auto [fewest, most] = std::ranges::minmax(options.gpus);
-  Cluster recording = assumed_cluster(figures, most, current_config());
-  for (Cluster::Device& device : recording.devices) device.memory = device.memory / most * fewest;
-  const StepLog log = record_step(step, std::move(recording));
+  ImaginedScope imagined(cluster_to_record_on(figures, options.gpus));
+  const StepLog log = imagined.record(step);
 
   // The step may have changed the settings.
   const Config config = current_config();

@@ -176,9 +176,9 @@ void Context::adopt(std::shared_ptr<Workers> workers) {
   watch_for_forks();
 }
 
-void Context::start_imagined(Cluster cluster) {
+Context::Lock Context::start_imagined(Cluster cluster) {
   const std::unique_lock starting = lock_out_other_starts();
-  const std::scoped_lock lock(mutex_);
+  Lock lock(mutex_);
   if (pool_ || workers_) {
     throw Error(
         "plan() must come before the first tensor goes to tutti. Make the model inside the step that it is given, or "
@@ -186,12 +186,7 @@ void Context::start_imagined(Cluster cluster) {
   }
   pool_ = std::make_shared<Pool>(std::make_shared<Hardware>(std::move(cluster)));
   watch_for_forks();
-}
-
-void Context::drop_pool() {
-  Lock lock(mutex_);
-  const std::shared_ptr<Pool> dropped = std::exchange(pool_, nullptr);
-  lock.unlock();
+  return lock;
 }
 
 void Context::shut_down() noexcept {

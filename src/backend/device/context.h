@@ -57,9 +57,8 @@ class Context {
   /// From now on pools have the devices of these machines too.
   void adopt(std::shared_ptr<Workers> workers);
 
-  /// Starts a pool on imagined hardware, and throws if any other has started. After `drop_pool` the next may start.
-  void start_imagined(Cluster cluster);
-  void drop_pool();
+  /// Starts a pool on imagined hardware, and throws if any other has started.
+  Lock start_imagined(Cluster cluster);
 
   /// For the end of the process: waits briefly for what was launched, and prints any error that was never read.
   static void shut_down() noexcept;
@@ -79,6 +78,8 @@ class Context {
   /// Null until one has started.
   Pool* current_pool() const { return pool_.get(); }
   Waiter unlock(Lock& lock);
+  /// Lets another pool start after an imagined one.
+  void drop_pool() { pool_.reset(); }
 
  private:
   Context() = default;

@@ -53,10 +53,9 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
     shown.emplace("loading tensors");
   if (pool->hardware().is_imagined() && !StepLogger::keeps(type)) {
     const Context::Lock lock = Context::get().lock();
-    buffer = StepLogger::current()->blank(type);
-  } else {
-    pool->on_host([&] { buffer = pool->staging().copy(from, type, is_parameter); });
+    if (StepLogger* logger = StepLogger::current()) buffer = logger->blank(type);
   }
+  if (!buffer) pool->on_host([&] { buffer = pool->staging().copy(from, type, is_parameter); });
   give_contents(to, std::move(buffer));
 }
 

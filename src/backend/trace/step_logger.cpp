@@ -3,7 +3,9 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
+#include <utility>
 
 #include "runtime/tensors.h"
 #include "tutti/error.h"
@@ -46,7 +48,7 @@ StepLogger::~StepLogger() {
 }
 
 bool StepLogger::keeps(const Type& type) {
-  return type.numel() <= (is_index_or_mask(type) ? kMostComputedElements : 1);
+  return type.numel() <= (is_index_or_mask(type) ? kMostComputedElements : kMostComputedFloats);
 }
 
 std::shared_ptr<DistributedBuffer> StepLogger::blank(const Type& type) {
@@ -109,7 +111,14 @@ StepLog StepLogger::take_step() {
         "there is nothing to plan, since no backward pass was launched on tutti. Check that the model and its batch "
         "are on the device, and that the step ends with an optimizer's step, or in C++ with synchronize().");
   }
-  return std::move(log_);
+  // From the second step on, the optimizer's state is there from the start.
+  std::vector<int> state;
+  for (StepLog::Launch& launch : log_.launches | std::views::reverse) {
+    launch.others.insert(launch.others.end(), state.begin(), state.end());
+    for (const int output : launch.problem.new_state) state.push_back(launch.outputs[output]);
+    for (const int output : launch.problem.copied_to_state) state.push_back(launch.outputs[output]);
+  }
+  return std::exchange(log_, {});
 }
 
 }  // namespace tutti

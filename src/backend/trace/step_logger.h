@@ -10,7 +10,7 @@
 namespace tutti {
 
 /// The model is never computed, so its values are *blank*: they take no memory, and read as zeros. What decides a
-/// script's branches and shapes is computed on the host: token ids, masks, and small numbers that come from those.
+/// script's branches and shapes is computed on the host: token ids, masks and small uploads.
 ///
 /// There is one at a time, and the context's lock guards it.
 class StepLogger {

@@ -1,0 +1,2 @@
+def pytest_addoption(parser):
+    parser.addoption("--picture", action="store_true", help="write docs/report.png")
