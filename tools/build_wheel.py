@@ -42,7 +42,7 @@ def supported_versions() -> list[str]:
 
 
 def find_pythons() -> dict[str, str]:
-    """This interpreter, and one of each other version from 3.10 that is on the path, in pyenv or in a manylinux image."""
+    """This interpreter, and one of each other version from 3.10 on the path, in pyenv or in a manylinux image."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     folders = [*map(Path, os.get_exec_path()), *pyenv.glob("versions/*/bin"), *Path("/opt/python").glob("cp*/bin")]
     found: dict[str, str] = {}

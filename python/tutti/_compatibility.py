@@ -38,7 +38,7 @@ def _load() -> None:
     installed = str(torch.__version__)
     if importlib.util.find_spec("tutti._build_info") is None:
         _choose_from_wheel(installed)
-    elif (built := importlib.import_module("tutti._build_info")).TORCH_VERSION != installed:
+    elif installed != (built := importlib.import_module("tutti._build_info")).TORCH_VERSION:
         _refuse(f"tutti was built against PyTorch {built.TORCH_VERSION}, but {installed} is installed.")
 
     owner = torch._C._get_privateuse1_backend_name()

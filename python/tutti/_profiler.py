@@ -10,7 +10,7 @@ from . import _C
 
 def register() -> None:
     """A profile of CUDA waits only for the GPU, which has yet to be given what tutti has pending."""
-    stock = torch.autograd.profiler.profile.__exit__
+    stock: Any = torch.autograd.profiler.profile.__exit__
 
     @wraps(stock)
     def end(self: Any, *error: Any) -> Any:
@@ -21,4 +21,4 @@ def register() -> None:
             result = stock(self, *error)
         return result
 
-    torch.autograd.profiler.profile.__exit__ = end  # type: ignore[method-assign, assignment]
+    torch.autograd.profiler.profile.__exit__ = end  # type: ignore[method-assign]

@@ -3,6 +3,7 @@
 import functools
 import http.server
 import json
+import os
 import shutil
 import threading
 from importlib import metadata
@@ -20,9 +21,11 @@ SECTIONS = ["What held it back", "Timeline", "Memory", "Plan by module", "Traffi
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, request):
     """The folder with what a few training steps have written."""
     folder = tmp_path_factory.mktemp("run")
+    if request.config.getoption("picture"):
+        del os.environ["TUTTI_ASSUME"]
     tutti.configure(devices="2xcpu", strategy="pipeline")
     job = JOBS["language_model"]("tutti")
     for index in range(8):
@@ -49,7 +52,7 @@ def browser():
 
 @pytest.mark.parametrize(("width", "scheme"), [(1000, "light"), (400, "dark")])
 def test_the_report_shows_all_its_sections_and_asks_for_nothing(browser, run, width, scheme, request):
-    page = browser.new_page(viewport={"width": width, "height": 860}, color_scheme=scheme)
+    page = browser.new_page(viewport={"width": width, "height": 1100}, color_scheme=scheme)
     complaints, requests = [], []
     page.on("console", lambda message: complaints.append(message.text))
     page.on("request", lambda made: requests.append(made.url))

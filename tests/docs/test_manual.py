@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from manual import PAGES, ROOT, blocks_of, shows, text_of
+from manual import BLOCK, PAGES, ROOT, blocks_of, shows, text_of
 
 # What Slurm's two commands do on a cluster of one machine.
 SLURM = 'scontrol() { echo 127.0.0.1; }; srun() { "$@"; }; SLURM_NNODES=1 SLURM_JOB_ID=1 SLURM_JOB_NODELIST=\n'
@@ -75,7 +75,7 @@ def anchors_of(path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_links_and_make_targets_exist(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", text_of(page))):
         target = (ROOT / page).parent / name if name else ROOT / page
         assert target.exists(), name
         assert not anchor or anchor in anchors_of(target), f"{name}#{anchor}"

@@ -36,7 +36,7 @@ def peaks(output):
 def test_lora_trains_a_model_that_is_larger_than_either_of_two_cards(tmp_path):
     model_bytes = int(run(sys.executable, "-c", f"import tiny_llama; tiny_llama.save({str(tmp_path)!r})"))
     command = [sys.executable, ROOT / "examples/lora.py", "--model", tmp_path]
-    command += "--dtype float32 --steps 4 --batch 2 --length 16".split()
+    command += ["--dtype", "float32", "--steps", "4", "--batch", "2", "--length", "16"]
     expected = losses(run(*command, "cpu", "--output", tmp_path / "cpu"))
     output = run(*command, "--output", tmp_path / "tutti", devices="2xsim", memory=model_bytes)
     assert len(expected) == 4

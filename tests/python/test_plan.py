@@ -33,7 +33,7 @@ LARGE = """
 
 def test_the_command_gives_a_table_and_a_report_and_keeps_checkpoints(python, tmp_path):
     (tmp_path / "kept.pt").write_text("a real checkpoint")
-    options = "--assume rtx4090 --host-memory 0 --report plan.html".split()
+    options = ["--assume", "rtx4090", "--host-memory", "0", "--report", "plan.html"]
     status, table, errors = python("-m", "tutti", "plan", *options, "train.py", train=LARGE)
     assert status == 0, errors
     assert re.findall(r"^(\d) +(yes|no)", table, re.M) == [("1", "no"), ("2", "no"), ("4", "yes"), ("8", "yes")]
@@ -47,7 +47,7 @@ def test_the_command_gives_a_table_and_a_report_and_keeps_checkpoints(python, tm
 
 
 def test_the_command_says_what_is_missing(python):
-    options = "--assume h100 --gpus 2 --memory 8GiB --host-memory 0 --json".split()
+    options = ["--assume", "h100", "--gpus", "2", "--memory", "8GiB", "--host-memory", "0", "--json"]
     status, answer, _ = python("-m", "tutti", "plan", *options, "train.py", train=LARGE)
     (fit,) = json.loads(answer)
     assert (status, fit["gpus"], fit["fits"], fit["memory_bytes"]) == (1, 2, False, 8 * GIB)
@@ -91,11 +91,11 @@ CALLS = """
         loss.backward()
         torch.optim.SGD(model.parameters()).step()
 
-    def step_that_reads(optimizer, **options):
+    def step_that_reads(optimizer):
         weight = torch.ones(2**28, device="tutti", requires_grad=True)
         (weight * torch.ones(16, 1, device="tutti")).tanh().tanh().sum().backward()
         tutti.synchronize()
-        optimizer([weight], **options).step()
+        optimizer([weight], fused=True).step()
 
     def error_of(call):
         try:
@@ -108,9 +108,9 @@ CALLS = """
     model = seen.pop("model")
     seen |= {"alone": alone, "beside": beside, "resident": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
     for name in ("SGD", "Adam"):
-        (seen[name],) = tutti.plan(lambda: step_that_reads(getattr(torch.optim, name), fused=True), assume="h100", gpus=1)
+        (seen[name],) = tutti.plan(lambda: step_that_reads(getattr(torch.optim, name)), assume="h100", gpus=1)
     seen["no step"] = error_of(lambda: tutti.plan(lambda: torch.ones(3, device="tutti"), assume="t4"))
-    seen["own error"] = error_of(lambda: tutti.plan(lambda: torch.ones(3, device="tutti").sum().item() / 0, assume="t4"))
+    seen["own error"] = error_of(lambda: tutti.plan(lambda: torch.ones(1, device="tutti").item() / 0, assume="t4"))
     seen["later"] = (torch.ones(3, device="tutti") * 2).tolist(), [each["name"] for each in tutti.stats()["devices"]]
     seen["old tensor"] = error_of(lambda: model.weight.cpu())
     print(json.dumps(seen))

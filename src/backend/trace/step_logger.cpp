@@ -39,7 +39,7 @@ bool is_computed(const PendingOp& op, const HostTensors& made) {
 }  // namespace
 
 StepLogger::~StepLogger() {
-  current_ = nullptr;
+  living = nullptr;
   const auto failure = std::make_shared<const Failure>(
       Failure{"this tensor has no value, since it was made under plan(), which computes nothing. Make it again."});
   for (const std::weak_ptr<DistributedBuffer>& given : given_) {

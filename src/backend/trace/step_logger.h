@@ -15,14 +15,14 @@ namespace tutti {
 /// There is one at a time, and the context's lock guards it.
 class StepLogger {
  public:
-  StepLogger() { current_ = this; }
+  StepLogger() { living = this; }
   /// The values that it has given to tensors become errors.
   ~StepLogger();
   StepLogger(const StepLogger&) = delete;
   StepLogger& operator=(const StepLogger&) = delete;
 
   /// Null unless the pool is imagined.
-  static StepLogger* current() { return current_; }
+  static StepLogger* current() { return living; }
 
   /// Whether an upload of this type keeps its contents. Any other gets a `blank` buffer.
   static bool keeps(const Type& type);
@@ -48,7 +48,7 @@ class StepLogger {
 
   int number_of(const std::shared_ptr<DistributedBuffer>& buffer, bool is_computed);
 
-  static inline StepLogger* current_ = nullptr;
+  static inline StepLogger* living = nullptr;
   StepLog log_;
   size_t launches_in_step_ = 0;
   std::unordered_map<const DistributedBuffer*, Known> known_;
