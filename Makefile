@@ -22,7 +22,7 @@ LOCK = $(if $(shell command -v flock),flock $(1))
 INSTALL := $(call LOCK,.venv) $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DTUTTI_TESTS=ON
 OPTIONS_build := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_EXAMPLES=ON
-OPTIONS_build/tsan := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_RACES=ON -DCMAKE_BUILD_TYPE=None
+OPTIONS_build/tsan := -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" -DTUTTI_RACES=ON -DTUTTI_UNITY=OFF -DCMAKE_BUILD_TYPE=None
 OPTIONS_build/sanitize := -DTUTTI_ENGINE=OFF -DTUTTI_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
 OPTIONS_build/fuzz := $(OPTIONS_build/sanitize) -DTUTTI_FUZZ=ON -DCMAKE_CXX_COMPILER=$(CLANG)
 

@@ -1,4 +1,4 @@
-"""For every test and its processes: fixed speeds, no offloading or progress lines, and a cache that is not the user's."""
+"""For every test and its processes: fixed speeds, no offloading or progress lines, and a cache of its own."""
 
 import os
 import shutil

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 
@@ -59,19 +60,23 @@ def fetch_torch(version: str) -> str:
     folder = WORK / f"torch-{version}"
     if not folder.exists():
         run("python", "-m", "pip", "install", "--no-deps", "--no-compile", "--target", folder, f"torch=={version}.*")
+    # It looks for CUDA's libraries next door, and the build for their headers.
+    for name in ("nvidia", "triton"):
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
     return str(folder)
 
 
 def install_libraries(version: str, pythons: list[str], package: Path, jobs: int) -> None:
     """All versions share one build folder, so the half without LibTorch is compiled once."""
     build, path = WORK / "build", fetch_torch(version)
+    run("python", "-c", "import torch", PYTHONPATH=path)
     options = [f"-DPython_EXECUTABLE={sys.executable}", f"-DTUTTI_OTHER_PYTHONS={';'.join(pythons)}"]
     run("cmake", "-S", ROOT, "-B", build, "-G", "Ninja", "-DTUTTI_WHEEL=ON", *options, PYTHONPATH=path)
     run("cmake", "--build", build, "--parallel", jobs, PYTHONPATH=path)
     run("cmake", "--install", build, "--strip", "--prefix", package)
-    folder = package / f"_torch_{version.replace('.', '_')}"
-    if missing := [name for name in ("libtutti.so", "libtutti_cuda.so") if not (folder / name).exists()]:
-        sys.exit(f"The build for PyTorch {version} made no {missing[0]}. Does that version import here, with CUDA?")
+    if not (package / f"_torch_{version.replace('.', '_')}/libtutti_cuda.so").exists():
+        sys.exit(f"The build for PyTorch {version} has no CUDA graphs. It needs a CUDA build of PyTorch in .venv.")
 
 
 def main() -> None:
