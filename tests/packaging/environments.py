@@ -37,6 +37,7 @@ class Environment:
 
     def borrow(self):
         """Gives it this interpreter's PyTorch and build tools, and the machine's programs."""
+        self.run("pip", "uninstall", "--yes", "setuptools")  # PyTorch needs a newer one
         # A folder that a .pth file names is searched, but its own .pth files, such as the checkout's link, are not.
         (self.site / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
         (self.site / "torch").symlink_to(Path(sysconfig.get_path("purelib")) / "torch")
