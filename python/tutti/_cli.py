@@ -110,7 +110,13 @@ def _add_plan(commands: Any) -> None:
 
 
 def _predict(options: argparse.Namespace) -> int:
-    step = _plan.first_step_of(_script_of(options), is_module=options.is_module)
+    script = _plan.first_step_of(_script_of(options), is_module=options.is_module)
+
+    def step() -> None:
+        script()
+        # The options overrule what the script has set.
+        configure(memory=options.memory, host_memory=options.host_memory)
+
     # The script may change its folder.
     report = options.report and os.path.abspath(options.report)
     try:

@@ -17,6 +17,20 @@ constexpr size_t kMostDevices = 8;
 constexpr size_t kMostAlternatives = 6;
 constexpr double kAlike = 1.02;
 
+/// Says where `data` does not mean the first dimension, as for one long sequence or one scan.
+std::string sample_text(const Plan& plan) {
+  const Node* largest = nullptr;
+  const auto whole_of = [&](const Node& node) -> const Type& { return plan.program.values[node.inputs.front()]; };
+  for (const int n : plan.host_nodes) {
+    const Node& node = plan.program.nodes[n];
+    if (node.op == OpKind::kNarrow && (largest == nullptr || whole_of(node).bytes() > whole_of(*largest).bytes()))
+      largest = &node;
+  }
+  if (plan.strategy != Strategy::kData || largest == nullptr || shard_dim_of(*largest).dim == 0) return "";
+  return "The input " + to_text(whole_of(*largest)) + " is cut along dimension " +
+         std::to_string(shard_dim_of(*largest).dim) + ".\n";
+}
+
 std::string heading(const Plan& plan, const Cluster& cluster) {
   return "Strategy: " + strategy_text(plan, cluster) + "\nPredicted time: " + seconds_text(plan.forecast.seconds);
 }
@@ -167,13 +181,13 @@ std::string to_text(const Sharding& sharding, const Cluster& cluster) {
 }
 
 std::string explain(const Plan& plan, const Cluster& cluster) {
-  return heading(plan, cluster) + "\n" + device_table(plan, cluster) + alternatives(plan, cluster);
+  return heading(plan, cluster) + "\n" + sample_text(plan) + device_table(plan, cluster) + alternatives(plan, cluster);
 }
 
 std::string explain(const StepRecord& step, const Cluster& cluster) {
   const Plan& plan = *step.plan;
   return heading(plan, cluster) + " (measured: " + seconds_text(step.seconds) + ")\n" +
-         (step.replay.empty() ? "" : step.replay + "\n") + parameter_table(step, cluster) +
+         (step.replay.empty() ? "" : step.replay + "\n") + sample_text(plan) + parameter_table(step, cluster) +
          device_table(plan, cluster) + alternatives(plan, cluster);
 }
 

@@ -54,6 +54,7 @@ def test_one_scan_is_cut_into_slabs():
     output = run(*command, devices="4xsim", memory="8MiB")
     assert expected[-1] < expected[0]
     assert losses(output) == pytest.approx(expected, abs=2e-4)
+    assert re.search(r"The input \w+\[1, (1, )?32, 32, 32\] is cut along dimension [12]\.", output)
     assert len(peaks(output)) == 4 and min(peaks(output)) > 0.8 * max(peaks(output))
 
 

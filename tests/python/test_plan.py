@@ -13,8 +13,9 @@ pytestmark = pytest.mark.own_pool
 GIB = 2**30
 # 16 GiB of weights, and 64 GiB with their gradients and Adam's moments.
 LARGE = """
-    import pickle, sys, torch
+    import pickle, sys, torch, tutti
 
+    tutti.configure(host_memory="1000GiB")
     model = torch.nn.Sequential(*[torch.nn.Linear(16384, 16384, device="cuda") for _ in range(16)])
     adam = torch.optim.Adam(model.parameters(), fused=True)
     torch.save(model.state_dict(), "zeros.pt")
@@ -78,7 +79,7 @@ def test_the_first_step_has_every_optimizer_and_every_micro_step(python):
 
 
 CALLS = """
-    import json, resource, torch, tutti
+    import json, resource, torch, tutti, warnings
 
     seen = {}
 
@@ -109,6 +110,14 @@ CALLS = """
     seen |= {"alone": alone, "beside": beside, "resident": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
     for name in ("SGD", "Adam"):
         (seen[name],) = tutti.plan(lambda: step_that_reads(getattr(torch.optim, name)), assume="h100", gpus=1)
+    def step_without_update():
+        weight = torch.ones(8, device="tutti", requires_grad=True)
+        (weight * 2).sum().backward()
+        tutti.synchronize()
+
+    with warnings.catch_warnings(record=True) as warned:
+        tutti.plan(step_without_update, assume="t4", gpus=1)
+    seen["warnings"] = [str(each.message) for each in warned]
     seen["no step"] = error_of(lambda: tutti.plan(lambda: torch.ones(3, device="tutti"), assume="t4"))
     seen["own error"] = error_of(lambda: tutti.plan(lambda: torch.ones(1, device="tutti").item() / 0, assume="t4"))
     seen["later"] = (torch.ones(3, device="tutti") * 2).tolist(), [each["name"] for each in tutti.stats()["devices"]]
@@ -119,7 +128,7 @@ CALLS = """
 
 def test_the_call_computes_only_what_steers_the_script_and_leaves_a_working_process(python):
     status, printed, errors = python("calls.py", calls=CALLS)
-    assert status == 0, errors
+    assert (status, errors) == (0, "")
     seen = json.loads(printed)
     assert (seen["rows"], seen["loss"]) == (25, 0)
     assert seen["resident"] < 2 * GIB
@@ -128,6 +137,7 @@ def test_the_call_computes_only_what_steers_the_script_and_leaves_a_working_proc
     assert seen["beside"]["peak_bytes"] - seen["alone"]["peak_bytes"] == GIB
     # The next step has Adam's moments beside its activations, though they are made in a later graph.
     assert seen["Adam"]["peak_bytes"] - seen["SGD"]["peak_bytes"] == pytest.approx(2 * GIB, rel=0.01)
+    assert len(seen["warnings"]) == 1 and "updates no weight" in seen["warnings"][0]
     assert "no backward pass" in seen["no step"]
     assert "division by zero" in seen["own error"]
     assert seen["later"] == [[2, 2, 2], ["cpu:0", "cpu:1", "cpu:2"]]

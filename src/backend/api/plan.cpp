@@ -132,6 +132,15 @@ std::vector<Fit> plan(const std::function<void()>& step, const PlanOptions& opti
   ImaginedScope imagined(cluster_to_record_on(figures, options.gpus));
   const StepLog log = imagined.record(step);
 
+  const auto updates = [](const StepLog::Launch& launch) {
+    return std::ranges::any_of(launch.problem.inputs, &Problem::Input::updated);
+  };
+  if (std::ranges::none_of(log.launches, updates)) {
+    host().warn(
+        "the planned step updates no weight, so an optimizer's state and time are not counted. In C++, call "
+        "synchronize() while the model is still alive.");
+  }
+
   // The step may have changed the settings.
   const Config config = current_config();
   std::vector<Cluster> clusters;

@@ -101,7 +101,7 @@ void StepLogger::add(const Key& key, const Launch& launch, bool is_tracked, cons
     given_.push_back(output.buffer);
   }
   logged.weights = launch.weights();
-  if (is_tracked || !log_.launches.empty()) log_.launches.push_back(std::move(logged));
+  if (is_tracked || launch.trains || !log_.launches.empty()) log_.launches.push_back(std::move(logged));
 }
 
 StepLog StepLogger::take_step() {

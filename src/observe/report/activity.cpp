@@ -52,7 +52,7 @@ Activity::Activity(const StepRecord& step)
     : phases(phases_of(step.plan->program)), module_of(phases.size(), -1), memory(step.plan->forecast.bytes_by_node) {
   const Graph& program = step.plan->program;
   const std::vector<int> module_of_input = group(step, modules);
-  // For each value, the module whose parameter it is, however that has been viewed, moved or converted.
+  // For each value, the module whose parameter it is, however that has been viewed, moved or changed by itself.
   std::vector<int> holders = step.plan->input_owners();
   for (int& holder : holders) holder = holder < 0 ? -1 : module_of_input[holder];
 
@@ -61,11 +61,15 @@ Activity::Activity(const StepRecord& step)
     const Node& node = program.nodes[n];
     if (phases[n] == Phase::kUpdate) continue;
     for (const ValueId input : node.inputs) module_of[n] = std::max(module_of[n], holders[input]);
-    if (node.work == Work::kNone || node.op == OpKind::kConcat || node.op == OpKind::kConvert) {
+    const bool only_moves = node.work == Work::kNone || node.op == OpKind::kConcat || node.op == OpKind::kConvert;
+    // An instance norm repeats its weights for each sample.
+    if (only_moves || (node.inputs.size() == 1 && !node.origin.backward)) {
       for (const ValueId output : node.outputs) {
         if (output != kNoValue) holders[output] = module_of[n];
       }
-    } else if (!node.origin.backward && module_of[n] >= 0 && node.origin.layer >= 0) {
+    }
+    if (only_moves) continue;
+    if (!node.origin.backward && module_of[n] >= 0 && node.origin.layer >= 0) {
       by_sequence.try_emplace(node.origin.layer, module_of[n]);
     } else if (const auto forward = by_sequence.find(node.origin.layer);
                forward != by_sequence.end() && node.origin.backward) {
