@@ -43,7 +43,6 @@ class Environment:
         (self.site / "torch").symlink_to(Path(sysconfig.get_path("purelib")) / "torch")
         (self.site / "nvidia").symlink_to(Path(sysconfig.get_path("purelib")) / "nvidia")
         self.variables["PATH"] = os.pathsep.join([str(self.bin), str(Path(sys.executable).parent), os.environ["PATH"]])
-        self.variables["PIP_NO_INDEX"] = "1"
         return self
 
     def link_wheel(self):
