@@ -19,6 +19,10 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 add_compile_options(-Wall -Wextra $<$<BOOL:${TUTTI_WERROR}>:-Werror>)
 
+# With this analysis, GCC 12 misses a write through a pointer that a callee in the same file has copied out of a struct.
+# A masked convolution then takes its unfinished result for a whole one.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fno-ipa-modref>)
+
 if(TUTTI_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
