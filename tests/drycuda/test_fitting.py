@@ -2,6 +2,7 @@
 
 import importlib
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,7 +49,8 @@ def predicted_without_gpus(name, kind, gpus):
         job.step(*job.batch(0))
 
     (fit,) = importlib.import_module("tutti").plan(step, assume=kind, gpus=gpus)
-    return fit["peak_bytes"], 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # getrusage would count the parent's peak too.
+    return fit["peak_bytes"], 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def test_plan_predicts_the_peak_of_llama_8b_in_little_memory():

@@ -79,7 +79,7 @@ def test_the_first_step_has_every_optimizer_and_every_micro_step(python):
 
 
 CALLS = """
-    import json, resource, torch, tutti, warnings
+    import json, torch, tutti, warnings
 
     seen = {}
 
@@ -107,7 +107,9 @@ CALLS = """
     (alone,) = tutti.plan(step, assume="h100", gpus=1)
     (beside,) = tutti.plan(lambda: step(2**28), assume="h100", gpus=1)
     model = seen.pop("model")
-    seen |= {"alone": alone, "beside": beside, "resident": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    # getrusage would count the parent's peak too.
+    resident = 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    seen |= {"alone": alone, "beside": beside, "resident": resident}
     for name in ("SGD", "Adam"):
         (seen[name],) = tutti.plan(lambda: step_that_reads(getattr(torch.optim, name)), assume="h100", gpus=1)
     def step_without_update():
