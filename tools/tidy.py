@@ -50,8 +50,9 @@ def fingerprint(file: Path, flags: list[str], root: Path) -> str:
 
 
 def check(file: Path, command: list[str], root: Path, cache: Path) -> bool:
-    # The compiler reports its own warnings in the build.
-    flags = [flag for flag in command[1:] if not flag.startswith("-W")] + ["-w", "-idirafter", str(cache)]
+    # The compiler reports its own warnings in the build, and Clang refuses the switches of GCC's optimiser.
+    flags = [flag for flag in command[1:] if not flag.startswith(("-W", "-fno-ipa-"))]
+    flags += ["-w", "-idirafter", str(cache)]
     passed = cache / fingerprint(file, flags, root)
     if passed.exists():
         return True
