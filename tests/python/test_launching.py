@@ -118,6 +118,31 @@ def test_a_step_is_one_graph_with_or_without_an_optimizer(read):
         assert tutti.stats()["plans_built"] <= 3
 
 
+def test_a_read_after_a_backward_pass_launches_that_too():
+    model = mlp(5, 8, 3).to("tutti")
+    loss = model(torch.randn(6, 5).to("tutti")).square().mean()
+    loss.backward()
+    tutti.reset_stats()
+    assert not loss.isnan()
+    for parameter in model.parameters():
+        parameter.grad.cpu()
+    assert graphs_run() == 1
+
+
+def test_a_late_read_of_the_last_loss_does_not_cut_the_next_pass():
+    model = mlp(5, 8, 3).to("tutti")
+    first = model(torch.randn(6, 5).to("tutti")).square().mean()
+    first.backward()
+    second = model(torch.randn(6, 5).to("tutti")).square().mean()
+    tutti.reset_stats()
+    first.item()
+    model[0].weight.grad.cpu()
+    assert graphs_run() == 1
+    second.backward()
+    second.item()
+    assert graphs_run() == 2
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_long_loop_with_no_step_launches_by_itself_and_repeats_its_plans(backward):
     model = mlp(5, 8, 3).to("tutti")

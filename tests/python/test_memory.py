@@ -69,7 +69,7 @@ def test_a_full_size_job_trains_on_four_small_devices(name, side, share):
     assert predicted_peak() == pytest.approx(peak(), rel=0.1)
 
 
-def deep_mlp(device, depth=12, width=96, rows=8, read_early=False, passes=1, checkpoint=None):
+def deep_mlp(device, depth=12, width=96, rows=8, read_early=False, read_late=False, passes=1, checkpoint=None):
     model = mlp(*[width] * (depth + 1)).to(device)
     adam = optim.Adam(model.parameters())
     if checkpoint:
@@ -84,6 +84,8 @@ def deep_mlp(device, depth=12, width=96, rows=8, read_early=False, passes=1, che
             loss = model(torch.randn(rows, width).to(device)).sin().mean()
             losses.append(loss.item() if read_early else loss.detach())
             loss.backward()
+            if read_late:
+                loss.item()
         adam.step()
     return {"losses": losses, "model": model.state_dict(), "adam": adam.state_dict()}
 
@@ -151,11 +153,32 @@ def test_recomputation_keeps_dropout_masks_and_batch_norm_statistics(float64):
 
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("strategy", ["auto", "data", "pipeline", "tensor"])
-@pytest.mark.parametrize("habit", [{}, {"read_early": True}, {"passes": 3}, {"passes": 3, "read_early": True}], ids=str)
+@pytest.mark.parametrize(
+    "habit", [{}, {"read_early": True}, {"read_late": True}, {"passes": 3}, {"passes": 3, "read_early": True}], ids=str
+)
 @pytest.mark.parametrize("rows", [8, 512])
 def test_the_first_step_fits_however_the_script_is_written(strategy, habit, rows, float64):
     start("4xsim", int(0.35 * unfused_peak(lambda device: deep_mlp(device, rows=rows, **habit))[0]), strategy)
     assert_matches_cpu(lambda device: deep_mlp(device, rows=rows, **habit))
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_a_batch_whose_activations_do_not_fit_may_have_its_loss_read_before_the_update(passes, float64):
+    def program(device):
+        model = mlp(*[32] * 9).to(device)
+        adam, losses = optim.Adam(model.parameters()), []
+        for _ in range(2):
+            adam.zero_grad()
+            for _ in range(passes):
+                loss = model(torch.randn(2048, 32).to(device)).sin().mean()
+                loss.backward()
+                losses.append(loss.item())
+            adam.step()
+        return losses, model.state_dict()
+
+    activations = 8 * 2048 * 32 * 8
+    start("2xsim", activations // 3)
+    assert_matches_cpu(program)
 
 
 @pytest.mark.parametrize("devices", ["4xsim", "4xcpu"])

@@ -119,6 +119,11 @@ bool Recorder::has_room_for_backward(std::span<const ValueRef> values) {
 void Recorder::launch_for(std::span<const ValueRef> values) {
   // Without an optimizer hook, this keeps a step whose loss is read afterwards in one graph.
   if (policy_.has_pending_updates()) launch_to_boundary("a value is read after an update");
+  // Launched without its backward pass, a forward pass would have to keep all its activations.
+  if (!in_backward_pass() && tape_.needs_finished_forward(values)) {
+    const char* const why = "a value is read after a backward pass";
+    tape_.has_unfinished_forward() ? launch_to_boundary(why) : launch_all(why);
+  }
   const auto preview = [&](const char* why) {
     launch(tape_.copy_for(values, std::make_shared<Section>(threads_.own().author)), why);
   };

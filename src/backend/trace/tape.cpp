@@ -108,6 +108,16 @@ bool Tape::needs_any(std::span<const ValueRef> values, const Leave& leave) {
          std::ranges::any_of(needed_for(values), [&](const PendingOp* op) { return leave.covers(*op); });
 }
 
+bool Tape::needs_finished_forward(std::span<const ValueRef> values) {
+  return has_boundary() && std::ranges::any_of(needed_for(values), [](const PendingOp* op) {
+           return op->is_tracked && op->before_boundary;
+         });
+}
+
+bool Tape::has_unfinished_forward() const {
+  return std::ranges::any_of(ops_, [](const PendingOp& op) { return op.is_tracked && !op.before_boundary; });
+}
+
 std::vector<const PendingOp*> Tape::needed_for(std::span<const ValueRef> values) {
   drop_dead_ops();
   const auto need = [](const ValueRef& value) {

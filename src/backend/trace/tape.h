@@ -69,6 +69,10 @@ class Tape {
   /// Whether these values need an op that is to be left.
   bool needs_any(std::span<const ValueRef> values, const Leave& leave);
 
+  /// A forward pass is *finished* once a backward pass has been recorded after it.
+  bool needs_finished_forward(std::span<const ValueRef> values);
+  bool has_unfinished_forward() const;
+
   /// What the ops that these values need would leave behind them and would read, in bytes.
   struct Footprint {
     int64_t activations = 0;
