@@ -47,6 +47,7 @@ class StepSizer {
     known->seconds += forecast.seconds;
     if (known->seconds < most_seconds_) return;
     most_seconds_ = known->seconds;
+    if (sizing_.main_run && sizing_.main_run->plan == plan) return;
     const Profile times = profile(problem, *plan);
     sizing_.main_run = {plan, forecast.seconds, {}, launch.weights};
     for (size_t n = 0; n < times.ends.size(); ++n)
