@@ -102,6 +102,8 @@ def values_and_gradients(device, function, *shapes, dtype=torch.float64, scale=1
     inputs = [torch.randn(shape, dtype=dtype).to(device).requires_grad_() for shape in shapes]
     results = function(*inputs)
     results = results if isinstance(results, list) else [results]
+    # The inputs count as parameters, and a graph with both passes would rather not shard them as a batch.
+    tutti.synchronize()
     differentiable = [result for result in results if result.requires_grad]
     return results, torch.autograd.grad(differentiable, inputs, [like(result) * scale for result in differentiable])
 
