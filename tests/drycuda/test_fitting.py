@@ -2,7 +2,6 @@
 
 import importlib
 import resource
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import drycuda
 from counting import open_device
 from fitting import train_on
 from large_jobs import LARGE_JOBS
+from machine import peak_resident_bytes
 
 
 def test_llama_1b_trains_on_one_small_gpu_that_is_predicted_to_be_mostly_busy():
@@ -49,8 +49,7 @@ def predicted_without_gpus(name, kind, gpus):
         job.step(*job.batch(0))
 
     (fit,) = importlib.import_module("tutti").plan(step, assume=kind, gpus=gpus)
-    # getrusage would count the parent's peak too.
-    return fit["peak_bytes"], 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return fit["peak_bytes"], peak_resident_bytes()
 
 
 def test_plan_predicts_the_peak_of_llama_8b_in_little_memory():

@@ -85,7 +85,7 @@ def deep_mlp(device, depth=12, width=96, rows=8, read_early=False, read_late=Fal
             losses.append(loss.item() if read_early else loss.detach())
             loss.backward()
             if read_late:
-                loss.item()
+                losses[-1] = loss.item()
         adam.step()
     return {"losses": losses, "model": model.state_dict(), "adam": adam.state_dict()}
 
@@ -164,21 +164,9 @@ def test_the_first_step_fits_however_the_script_is_written(strategy, habit, rows
 
 @pytest.mark.parametrize("passes", [1, 3])
 def test_a_batch_whose_activations_do_not_fit_may_have_its_loss_read_before_the_update(passes, float64):
-    def program(device):
-        model = mlp(*[32] * 9).to(device)
-        adam, losses = optim.Adam(model.parameters()), []
-        for _ in range(2):
-            adam.zero_grad()
-            for _ in range(passes):
-                loss = model(torch.randn(2048, 32).to(device)).sin().mean()
-                loss.backward()
-                losses.append(loss.item())
-            adam.step()
-        return losses, model.state_dict()
-
     activations = 8 * 2048 * 32 * 8
     start("2xsim", activations // 3)
-    assert_matches_cpu(program)
+    assert_matches_cpu(lambda device: deep_mlp(device, depth=8, width=32, rows=2048, read_late=True, passes=passes))
 
 
 @pytest.mark.parametrize("devices", ["4xsim", "4xcpu"])
